@@ -1,0 +1,1 @@
+"""Entry points: they check and normalise arguments, and drive the loop."""

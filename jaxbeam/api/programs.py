@@ -1,0 +1,40 @@
+"""The loop's parts as compiled programs, between which the host can adjust a paused search."""
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxbeam.api.compilation import baked, compiled
+from jaxbeam.core import cache
+from jaxbeam.core.model import Model
+from jaxbeam.search import loop, trace_back
+from jaxbeam.search.state import Search, State
+
+start = compiled(loop.start)
+grow = compiled(loop.grow)
+finish = compiled(trace_back.finish)
+_run = compiled(loop.run, donate=(2,))
+_run_baked = baked(loop.run, donate=(2,))
+
+
+def run(
+    model: Model, search: Search, state: State, max_steps: int = loop.NO_PAUSE, min_active: int = 1
+) -> State:
+    """`loop.run`. It uses up `state`, whose buffers become those of the state it returns."""
+    bake = model.traits.bake_weights and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
+    program = _run_baked if bake else _run
+    return program(model, search, state, np.int32(max_steps), np.int32(min_active))
+
+
+def run_to_end(model: Model, search: Search, state: State, min_active: int = 1) -> State:
+    """Runs until fewer than `min_active` examples go on, and grows the cache when it fills."""
+    state = run(model, search, state, min_active=min_active)
+    while cache.can_grow(state.cache) and (~np.asarray(state.done)).sum() >= min_active:
+        state = run(model, search, grow(state), min_active=min_active)
+    return state
+
+
+@compiled
+def progress(search: Search, state: State) -> tuple[Array, Array, Array, Array]:
+    """Returns the settled tokens, their number, whether all is done, and whether the cache is full."""
+    return *trace_back.settled(search, state), state.done.all(), loop.is_full(state)

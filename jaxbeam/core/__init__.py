@@ -1,0 +1,1 @@
+"""The parts that every search is built from. They need only JAX."""

@@ -1,0 +1,81 @@
+"""Attention in which an example's beams share one set of keys."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxbeam.core.arrays import arange
+
+_MOST_QUERIES = 512  # Longer prompts attend in pieces, so that memory grows linearly.
+
+
+def attend(
+    queries: Array, keys: Array, values: Array, visible: Array, bias: Array | None = None
+) -> tuple[Array, Array]:
+    """Attends with the beams on the query axis, which makes it one matrix product per head.
+
+    Args:
+        queries: [rows, t, H, D], already scaled.
+        keys: [B, G, S, D]. Each of the G key heads serves H / G query heads.
+        values: [B, G, S, D].
+        visible: Boolean; broadcasts to [B, H, K, t, S].
+        bias: Added to the scores; broadcasts likewise.
+
+    Returns:
+        The output [rows, t, H, D], and the weights averaged over heads, [rows, t, S].
+    """
+    rows, steps, heads, depth = queries.shape
+    if steps > _MOST_QUERIES:
+        return _attend_in_pieces(queries, keys, values, visible, bias)
+    batch, groups, slots, _ = keys.shape
+    by_head = queries.reshape(batch, -1, heads, depth).swapaxes(1, 2)
+    scores = _product("bgqd,bgsd->bgqs", by_head.reshape(batch, groups, -1, depth), keys)
+    scores = scores.reshape(batch, heads, -1, steps, slots)
+    if bias is not None:
+        scores += bias.astype(jnp.float32)
+    # Finite, so that a padding position that sees nothing gives no NaN.
+    weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(jnp.float32).min))
+    mixed = _product("bgqs,bgsd->bgqd", weights.reshape(batch, groups, -1, slots), values)
+    output = mixed.reshape(batch, heads, -1, depth).swapaxes(1, 2).reshape(queries.shape)
+    return output.astype(queries.dtype), weights.mean(1).reshape(rows, steps, slots)
+
+
+def rotate(x: Array, positions: Array, frequencies: Array) -> Array:
+    """Applies rotary positions [rows, t] to x [rows, t, H, D], pairing its two halves."""
+    angles = positions[..., None, None].astype(jnp.float32) * frequencies[None, None, None]
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    return turned.astype(x.dtype)
+
+
+def rotary_frequencies(depth: int, base: float) -> Array:
+    """Returns the [depth / 2] angular frequencies of rotary positions."""
+    return 1 / base ** (arange(depth // 2).astype(jnp.float32) * 2 / depth)
+
+
+def _product(equation: str, x: Array, cached: Array) -> Array:
+    # By default, GPUs and TPUs round float32 operands.
+    precision = lax.Precision.HIGHEST if cached.dtype == jnp.float32 else None
+    x = x.astype(cached.dtype)
+    return jnp.einsum(equation, x, cached, precision=precision, preferred_element_type=jnp.float32)
+
+
+def _attend_in_pieces(
+    queries: Array, keys: Array, values: Array, visible: Array, bias: Array | None
+) -> tuple[Array, Array]:
+    steps = queries.shape[1]
+    size = -(-steps // -(-steps // (_MOST_QUERIES // 2)))
+
+    def piece(index: Array) -> tuple[Array, Array]:
+        def cut(x: Array, axis: int) -> Array:
+            return x if x.shape[axis] == 1 else jnp.take(x, index, axis, mode="clip")
+
+        piece_bias = None if bias is None else cut(bias, 3)
+        return attend(cut(queries, 1), keys, values, cut(visible, 3), piece_bias)
+
+    def join(pieces: Array) -> Array:
+        return pieces.swapaxes(0, 1).reshape(pieces.shape[1], -1, *pieces.shape[3:])[:, :steps]
+
+    output, weights = lax.map(piece, arange(-(-steps // size) * size).reshape(-1, size))
+    return join(output), join(weights)

@@ -1,0 +1,131 @@
+"""Turns arguments into arrays, and refuses bad ones by name."""
+
+import dataclasses
+import itertools
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbeam.core.arrays import NO_TOKEN
+
+
+def known(value: Any) -> np.ndarray | None:
+    """Returns the value on the host, or None if it is traced or spread over processes."""
+    if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
+        return None
+    return np.asarray(value)
+
+
+def size(name: str, value: Any) -> int:
+    """Checks a number that sets a shape."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} sets a shape and cannot be traced: list it in static_argnames.")
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be an integer of at least 1, got {value!r}.")
+    return int(value)
+
+
+def floats(
+    name: str,
+    value: Any,
+    wanted: str = "finite",
+    valid: Callable[[np.ndarray], Any] = np.isfinite,
+) -> Any:
+    """Returns `value` in float32, after checking it with `valid` unless it is traced."""
+    host = known(value)
+    if host is not None and (host.dtype.kind in "OSU" or not np.all(valid(host))):
+        raise ValueError(f"{name} must be {wanted}, got {np.array2string(host, threshold=8)}.")
+    return (value if isinstance(value, jax.Array) else np.asarray(value)).astype(np.float32)
+
+
+def positive(name: str, value: Any) -> Any:
+    """`floats`, above zero."""
+    return floats(name, value, "above 0", lambda x: (x > 0) & np.isfinite(x))
+
+
+def not_negative(name: str, value: Any) -> Any:
+    """`floats`, zero or above."""
+    return floats(name, value, "0 or more", lambda x: (x >= 0) & np.isfinite(x))
+
+
+def integers(name: str, value: Any, lowest: int = 0) -> Any:
+    """Returns `value` in int32, after checking its type and, unless it is traced, its range."""
+    array = value if isinstance(value, jax.Array) else np.asarray(value)
+    if array.size and array.dtype.kind not in "iu":
+        raise TypeError(f"{name} must hold integers, got {array.dtype}.")
+    host = known(array)
+    if host is not None and host.size and not lowest <= host.min() <= host.max() < 2**31:
+        bad = host.min() if host.min() < lowest else host.max()
+        raise ValueError(f"{name} holds {bad}, which is out of range: use {lowest} to 2**31 - 1.")
+    return array.astype(np.int32)
+
+
+def flatten_lists(name: str, rows: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns all ids of a list of lists, end to end, and the length of each list."""
+    try:
+        lengths = np.fromiter(map(len, rows), np.int32, len(rows))
+    except TypeError:
+        raise TypeError(
+            f"{name} must be a list of lists of token ids. For a single one, write [ids]."
+        ) from None
+    ids = integers(name, list(itertools.chain.from_iterable(rows)))
+    if ids.ndim != 1:
+        raise TypeError(f"{name} must be a list of lists of token ids, but is nested deeper.")
+    return ids, lengths
+
+
+def id_table(name: str, rows: Any) -> Any:
+    """Returns lists of ids as an int32 table [rows, longest], right-padded with `NO_TOKEN`."""
+    if getattr(rows, "ndim", None) == 2:
+        return integers(name, rows, lowest=NO_TOKEN)
+    ids, lengths = flatten_lists(name, rows)
+    table = np.full((len(rows), lengths.max(initial=0)), NO_TOKEN, np.int32)
+    table[np.arange(table.shape[1]) < lengths[:, None]] = ids
+    return table
+
+
+def phrase_table(name: str, phrases: Any) -> np.ndarray:
+    """`id_table` for a set of token sequences, where neither the set nor a member may be empty."""
+    table = np.asarray(id_table(name, phrases))
+    if not table.size or (table[:, 0] == NO_TOKEN).any():
+        raise ValueError(f"{name} needs at least one sequence, and no sequence may be empty.")
+    return table
+
+
+@dataclasses.dataclass(frozen=True)
+class Bounds:
+    """What the settings of one call must fit."""
+
+    batch: int
+    vocab_size: int | None  # None until the model has been traced
+    max_new_tokens: int
+    has_eos: bool
+
+    def check_ids(self, name: str, ids: Any) -> None:
+        """Refuses ids past the end of the vocabulary."""
+        host = None if self.vocab_size is None else known(ids)
+        if host is not None and host.size and host.max() >= self.vocab_size:
+            raise ValueError(
+                f"{name} holds id {host.max()}, outside the model's vocabulary: "
+                f"use ids below {self.vocab_size}."
+            )
+
+    def check_rows(self, name: str, value: Any, ndim: int = 0) -> None:
+        """Refuses a setting that is neither shared (`ndim` axes) nor one row per example."""
+        if value.ndim != ndim and (value.ndim != ndim + 1 or len(value) != self.batch):
+            raise ValueError(
+                f"{name} has shape {value.shape}: give one row for each of the "
+                f"{self.batch} examples."
+            )
+
+    def check_fits(self, name: str, length: Any) -> None:
+        """Refuses a token sequence that is longer than any output can be."""
+        host = known(length)
+        if host is not None and host.max(initial=0) > self.max_new_tokens:
+            raise ValueError(
+                f"{name} holds a sequence of {host.max()} tokens, longer than "
+                f"max_new_tokens={self.max_new_tokens}. Raise max_new_tokens."
+            )

@@ -1,0 +1,170 @@
+"""Key-value caches in which nothing moves when beams change places."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxbeam.core import attention
+from jaxbeam.core.arrays import arange, count, repeat, scatter
+from jaxbeam.core.cache import CacheNode
+from jaxbeam.core.pytree import PyTree, static
+
+
+class SourceCache(CacheNode):
+    """One layer's keys and values of an encoder's output, stored once per example."""
+
+    keys: Array  # [B, G, S, D]
+    values: Array  # [B, G, S, D]
+
+    @classmethod
+    def create(cls, keys: Array, values: Array) -> Self:
+        """Stores `keys` and `values` [B, S, G, D]."""
+        return cls(keys.swapaxes(1, 2), values.swapaxes(1, 2))
+
+
+class Claim(PyTree):
+    """The place of t new tokens per beam. It serves every layer of a step."""
+
+    slots: Array  # [B, K × t]; S where the cache was full
+    positions: Array  # [rows, t]
+    distances: Array  # [B, t, S]: how far each slot lies behind each new token
+    visible: Array  # [B, 1, K, t, S]
+
+
+class KVCache(CacheNode):
+    """Each example's keys and values, in a pool of S slots that its beams share.
+
+    A slot is written once. `owned` says which slots make up each beam's past, and only that table
+    is reordered. A slot that no beam owns any more, because its branch died or it left the
+    attention window, is used again. Beams soon agree on all but their last tokens, so the pool
+    stays near the length of one sequence, and the search grows it only when it fills.
+
+    In a step, call `claim` once and then `attend` for each layer.
+    """
+
+    keys: tuple[Array, ...]  # per layer, [B, G, S, D]
+    values: tuple[Array, ...]
+    owned: Array  # [B, K, S]
+    positions: Array  # [B, S]
+    lengths: Array  # [B]
+    window: int | None = static(default=None)
+    most_slots: int = static(default=0)
+
+    @classmethod
+    def create(
+        cls,
+        *,
+        batch: int,
+        length: int,
+        heads: int,
+        depth: int,
+        layers: int = 1,
+        dtype: jax.typing.DTypeLike = jnp.float32,
+        window: int | None = None,
+    ) -> Self:
+        """Returns an empty cache with room for a prompt of `length` tokens.
+
+        With a `window`, a token attends to that many positions, its own included.
+        """
+        empty = (jnp.zeros((batch, heads, length, depth), dtype),) * layers
+        owned = jnp.zeros((batch, 1, length), jnp.bool_)
+        positions = jnp.zeros((batch, length), jnp.int32)
+        return cls(empty, empty, owned, positions, jnp.zeros(batch, jnp.int32), window)
+
+    def claim(self, steps: int) -> tuple[Claim, Self]:
+        """Takes free slots for `steps` new tokens per beam."""
+        batch, beams, size = self.owned.shape
+        owned = self._within_window()
+        free, slots = lax.top_k((~owned.any(1)).astype(jnp.float32), beams * steps)
+        slots = jnp.where(free > 0, slots, size)
+        new_positions = self.lengths[:, None] + arange(steps, 2)
+        by_slot = jnp.tile(new_positions, (1, beams))[:, None]
+        positions = scatter(self.positions[:, None], slots[:, None], by_slot)[:, 0]
+        owned = scatter(owned, slots.reshape(batch, beams, steps), True)
+        distances = new_positions[:, :, None] - positions[:, None]
+        in_reach = (distances >= 0) & (distances < (self.window or 2**31 - 1))
+        visible = (owned[:, :, None] & in_reach[:, None])[:, None]
+        claim = Claim(slots, repeat(new_positions, beams), distances, visible)
+        return claim, self.replace(owned=owned, positions=positions, lengths=self.lengths + steps)
+
+    def attend(
+        self,
+        claim: Claim,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        *,
+        layer: int = 0,
+        bias: Array | None = None,
+    ) -> tuple[Array, Self]:
+        """Stores `keys` and `values` [rows, t, G, D], and attends with scaled `queries`."""
+        batch, _, size = self.owned.shape
+
+        def write(layers: tuple[Array, ...], new: Array) -> tuple[Array, ...]:
+            new = new.reshape(batch, -1, *new.shape[2:]).swapaxes(1, 2).astype(layers[layer].dtype)
+            if new.shape[2] < size:  # Otherwise it is a prompt that fills the cache.
+                put = jax.vmap(lambda old, i, x: old.at[i].set(x, mode="drop"), (0, None, 0))
+                new = jax.vmap(put)(layers[layer], claim.slots, new)
+            return (*layers[:layer], new, *layers[layer + 1 :])
+
+        cache = self.replace(keys=write(self.keys, keys), values=write(self.values, values))
+        # An overflow must not pass for a result.
+        overflow = (claim.slots == size).reshape(*queries.shape[:2], 1, 1)
+        queries = jnp.where(overflow, jnp.nan, queries)
+        pool = cache.keys[layer], cache.values[layer]
+        return attention.attend(queries, *pool, claim.visible, bias)[0], cache
+
+    def truncate(self, lengths: Array) -> Self:
+        """Forgets all but the first `lengths` [B] tokens, such as a prompt's padding."""
+        lengths = jnp.broadcast_to(lengths, self.lengths.shape)
+        kept = self.positions < lengths[..., None]
+        return self.replace(owned=self.owned & kept[..., None, :], lengths=lengths)
+
+    def indirection(self, length: int) -> Array:
+        """Returns [B, K, length]: the slot that holds each position of each beam, or -1."""
+        table = jnp.full((*self.owned.shape[:2], length), -1, jnp.int32)
+        positions = jnp.where(self.owned, self.positions[:, None], -1)
+        return scatter(table, positions, arange(self.owned.shape[2], 3))
+
+    # Axes are counted from the end below, because scanned layers add leading ones.
+
+    def expand(self, num_beams: int, steps: int) -> Self:
+        size = self.owned.shape[-1]
+        most = size + num_beams * min(steps, self.window or steps)
+        owned = repeat(self.owned, num_beams, self.owned.ndim - 2)
+        return self.replace(owned=owned, most_slots=most)._resize(size + max(64, 4 * num_beams))
+
+    def reorder(self, parents: Array) -> Self:
+        index = parents.reshape((1,) * (self.owned.ndim - 3) + (*parents.shape, 1))
+        return self.replace(owned=jnp.take_along_axis(self.owned, index, axis=-2, mode="clip"))
+
+    def has_room(self) -> Array:
+        batch, beams, _ = self.owned.shape[-3:]
+        return (count(~self._within_window().any(-2)) >= beams).reshape(-1, batch).all(0)
+
+    def can_grow(self) -> bool:
+        return self.owned.shape[-1] < self.most_slots
+
+    def grow(self, factor: int) -> Self:
+        return self._resize(factor * self.owned.shape[-1]) if self.can_grow() else self
+
+    def _within_window(self) -> Array:
+        """Returns `owned` without the slots that the next token can no longer see."""
+        if self.window is None:
+            return self.owned
+        return self.owned & (self.lengths[..., None] - self.positions < self.window)[..., None, :]
+
+    def _resize(self, size: int) -> Self:
+        # Every size is compiled, so one that is nearly the last is not worth having.
+        size = self.most_slots if size * 1.25 > self.most_slots else size
+
+        def pad(x: Array, axis: int) -> Array:
+            widths = [(0, 0)] * x.ndim
+            widths[axis] = (0, size - x.shape[axis])
+            return jnp.pad(x, widths)
+
+        keys, values = jax.tree.map(lambda x: pad(x, -2), (self.keys, self.values))
+        owned, positions = pad(self.owned, -1), pad(self.positions, -1)
+        return self.replace(keys=keys, values=values, owned=owned, positions=positions)

@@ -1,0 +1,152 @@
+"""Beam search with a pool of finished hypotheses, alone or in groups."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxbeam.core.arrays import NO_TOKEN, arange, concatenate, count, scatter, take, where
+from jaxbeam.core.brevity import BrevityPenaltyFn
+from jaxbeam.core.pytree import static
+from jaxbeam.core.result import Status
+from jaxbeam.search.rules import Pool, Rule
+from jaxbeam.search.selectors import Selector
+from jaxbeam.search.strategy import Frontier, Nodes, Strategy
+
+
+class Beam(Strategy):
+    """The K best candidates without EOS go on; the rule says which finish and when to stop."""
+
+    rule: Rule
+    selector: Selector
+    brevity: BrevityPenaltyFn
+    num_beams: int = static()
+    num_decodes: int = static()
+
+    @property
+    def width(self) -> int:
+        return self.num_beams
+
+    @property
+    def tracker(self) -> Selector:
+        return self.selector
+
+    def init(self, batch: int) -> tuple[Nodes, Pool]:
+        size = self.rule.pool_size(self.num_beams, self.num_decodes)
+        no = jnp.zeros(batch, jnp.bool_)
+        empty = Nodes.roots(jnp.zeros((batch, size), jnp.bool_))
+        return super().init(batch)[0], Pool(empty, jnp.zeros(batch, jnp.int32), no, no)
+
+    def step(
+        self, frontier: Frontier, memory: Pool, ranking: Array | None = None
+    ) -> tuple[Nodes, Pool]:
+        frontier = self.selector.revise(frontier)
+        context, width = frontier.context, self.num_beams
+        # Enough that K go on even if every possible ending ranks first.
+        wanted = width * max(2, 1 + context.endings.shape[-1])
+        ranking = frontier.log_probs if ranking is None else ranking
+        candidates = self.selector.candidates(frontier, ranking, wanted)
+
+        length = self.rule.length(context.step + 1, context)
+        beams = candidates.only(~candidates.ended).best(width, jnp.zeros_like(candidates.total))
+        beams = frontier.ranked(beams, self.brevity, length)
+        finishers = self.rule.finishers(frontier, jax.tree.map(lambda x: x[:, :width], candidates))
+        finishers = frontier.ranked(finishers, self.brevity, length)
+
+        pool = memory.replace(
+            nodes=concatenate(memory.nodes, finishers).best(memory.nodes.token.shape[1]),
+            finished=memory.finished + count(finishers.ended),
+            best_finished=memory.best_finished | candidates.ended[:, 0],
+        )
+        stop = self.rule.should_stop(frontier, beams, pool, self.brevity)
+        return beams, pool.replace(stopped=stop | frontier.at_limit[:, 0])
+
+    def done(self, beams: Nodes, memory: Pool) -> Array:
+        return memory.stopped | super().done(beams, memory)
+
+    def finish(self, beams: Nodes, memory: Pool) -> Nodes:
+        return concatenate(memory.nodes, beams.only(beams.ended)).best(self.num_decodes)
+
+    def unfinished(self, beams: Nodes) -> Nodes | None:
+        if not self.rule.keeps_live_apart:
+            return None
+        return beams.replace(score=beams.total).only(beams.live)
+
+
+class Groups(Strategy):
+    """Several beam searches side by side, each with its own pool (Vijayakumar et al., 2018).
+
+    In each step the groups choose in turn, and a token loses `penalty` for each beam of an
+    earlier group that has just taken it. The penalty steers the choice, and is not in the scores.
+    """
+
+    beam: Beam
+    penalty: Array
+    groups: int = static()
+    num_decodes: int = static()
+    sort: bool = static()  # Otherwise results come in the order of their groups.
+
+    @property
+    def width(self) -> int:
+        return self.groups * self.beam.width
+
+    def init(self, batch: int) -> tuple[Nodes, Pool]:
+        beams, pools = self.beam.init(batch * self.groups)
+        return self._merge(beams), jax.tree.map(self._by_example, pools)
+
+    def step(self, frontier: Frontier, memory: Pool) -> tuple[Nodes, Pool]:
+        size = self.beam.width
+
+        def choose(taken: Array, group: Array) -> tuple[Array, tuple[Nodes, Pool]]:
+            part = _part(frontier, group, size)
+            pool = jax.tree.map(lambda x: x[:, group], memory)
+            ranking = scatter(part.log_probs, taken[:, None], -self.penalty, "add")
+            beams, new_pool = self.beam.step(part, pool, ranking)
+            tokens = jnp.where(beams.live, beams.token, NO_TOKEN)
+            taken = lax.dynamic_update_slice_in_dim(taken, tokens, group * size, axis=1)
+            # A group that has stopped keeps its pool, and has no beams to steer the others.
+            beams = beams.only(~new_pool.stopped[:, None] | beams.has(Status.NAN))
+            beams = beams.replace(parent=beams.parent + group * size)
+            return taken, (beams, where(pool.stopped, pool, new_pool))
+
+        nothing = jnp.full_like(frontier.beams.token, NO_TOKEN)
+        _, by_group = lax.scan(choose, nothing, arange(self.groups))
+        beams, pools = jax.tree.map(lambda x: x.swapaxes(0, 1), by_group)
+        return jax.tree.map(lambda x: x.reshape(len(x), -1), beams), pools
+
+    def finish(self, beams: Nodes, memory: Pool) -> Nodes:
+        first_slots = arange(self.groups)[None, :, None] * self.beam.width
+        pools = memory.replace(nodes=memory.nodes.replace(parent=memory.nodes.parent + first_slots))
+        results = self.beam.finish(
+            jax.tree.map(lambda x: x.reshape(-1, self.beam.width), beams),
+            jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), pools),
+        )
+        results = self._merge(results)
+        if not self.sort:
+            return results
+        # Each group's best is in before any group's second.
+        rank = jnp.broadcast_to(arange(results.score.shape[1], 2), results.score.shape)
+        rank = jnp.where(results.has(Status.EMPTY), self.width, rank % self.beam.num_decodes)
+        order = jnp.lexsort((-results.score, rank), axis=1)[:, : self.num_decodes]
+        return take(results, order).best(self.num_decodes)
+
+    def _by_example(self, x: Array) -> Array:
+        return x.reshape(-1, self.groups, *x.shape[1:])
+
+    def _merge(self, nodes: Nodes) -> Nodes:
+        return jax.tree.map(lambda x: x.reshape(len(x) // self.groups, -1), nodes)
+
+
+def _part(frontier: Frontier, group: Array, size: int) -> Frontier:
+    def cut(x: Array) -> Array:
+        return lax.dynamic_slice_in_dim(x, group * size, size, axis=1)
+
+    context = frontier.context
+    per_beam = jax.tree.map(cut, (frontier.beams, frontier.log_probs, frontier.coverage))
+    key = (
+        None
+        if frontier.key is None
+        else jax.vmap(jax.random.fold_in, (0, None))(frontier.key, group)
+    )
+    return Frontier(
+        *per_beam, key, context.replace(history=cut(context.history), endings=cut(context.endings))
+    )
