@@ -28,7 +28,9 @@ _HOMES = {
 }
 _MODULES = {
     "axlearn": "axlearn",
+    "linen": "flax.linen",
     "models": "models",
+    "nnx": "flax.nnx",
     "plot": "text.plot",
     "processors": "processors",
     "rules": "search.rules",
@@ -66,6 +68,7 @@ if TYPE_CHECKING:
     from jaxbeam.flax.nnx import from_nnx as from_nnx
     from jaxbeam.text.pipeline import Pipeline as Pipeline
     from jaxbeam import axlearn as axlearn, models as models, processors as processors
+    from jaxbeam.flax import linen as linen, nnx as nnx
     from jaxbeam.search import rules as rules
     from jaxbeam.text import plot as plot
 

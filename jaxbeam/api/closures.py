@@ -10,7 +10,7 @@ from jax import Array
 from jaxbeam.core import cache as caches
 from jaxbeam.core.arrays import arange
 from jaxbeam.core.functions import as_pytree
-from jaxbeam.core.model import Model, Output, Prompt, Traits, as_arrays, feed_in_lockstep
+from jaxbeam.core.model import Model, Output, Prefill, Prompt, Traits, as_arrays, feed_in_lockstep
 from jaxbeam.core.pytree import static
 
 
@@ -129,5 +129,5 @@ def from_function(
     """
     limits = {"vocab_size": vocab_size, "max_length": max_length}
     return _Function(
-        as_pytree(fn), Traits.of(eos_id=eos_id, pad_id=pad_id, ragged_prefill=True, **limits)
+        as_pytree(fn), Traits.of(eos_id=eos_id, pad_id=pad_id, prefill=Prefill.PREDICTS, **limits)
     )

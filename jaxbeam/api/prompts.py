@@ -63,6 +63,11 @@ def as_request(
 
     own, source = given, None
     if traits.start_id is not None:
+        if not traits.masks_source and (lengths is None or lengths.min() < size):
+            raise ValueError(
+                "The sources may differ in length, but the model cannot ignore their padding. Let "
+                "its decoder take source_mask, or the source itself."
+            )
         start: Any = np.full((batch, 1), traits.start_id, np.int32), np.ones(batch, np.int32)
         own, source = Prompt(*start), given
     _check_context(traits, own, new_tokens)

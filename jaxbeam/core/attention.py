@@ -1,7 +1,10 @@
 """Attention in which an example's beams share one set of keys."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxbeam.core.arrays import arange
@@ -29,18 +32,18 @@ def attend(
         return _attend_in_pieces(queries, keys, values, visible, bias)
     batch, groups, slots, _ = keys.shape
     by_head = queries.reshape(batch, -1, heads, depth).swapaxes(1, 2)
-    scores = _product("bgqd,bgsd->bgqs", by_head.reshape(batch, groups, -1, depth), keys)
+    scores = product("bgqd,bgsd->bgqs", by_head.reshape(batch, groups, -1, depth), keys)
     scores = scores.reshape(batch, heads, -1, steps, slots)
     if bias is not None:
         scores += bias.astype(jnp.float32)
     # Finite, so that a padding position that sees nothing gives no NaN.
     weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(jnp.float32).min))
-    mixed = _product("bgqs,bgsd->bgqd", weights.reshape(batch, groups, -1, slots), values)
+    mixed = product("bgqs,bgsd->bgqd", weights.reshape(batch, groups, -1, slots), values)
     output = mixed.reshape(batch, heads, -1, depth).swapaxes(1, 2).reshape(queries.shape)
     return output.astype(queries.dtype), weights.mean(1).reshape(rows, steps, slots)
 
 
-def rotate(x: Array, positions: Array, frequencies: Array) -> Array:
+def rotate(x: Array, positions: Array, frequencies: np.ndarray) -> Array:
     """Applies rotary positions [rows, t] to x [rows, t, H, D], pairing its two halves."""
     angles = positions[..., None, None].astype(jnp.float32) * frequencies[None, None, None]
     cos, sin = jnp.cos(angles), jnp.sin(angles)
@@ -49,16 +52,21 @@ def rotate(x: Array, positions: Array, frequencies: Array) -> Array:
     return turned.astype(x.dtype)
 
 
-def rotary_frequencies(depth: int, base: float) -> Array:
+def rotary_frequencies(depth: int, base: float) -> np.ndarray:
     """Returns the [depth / 2] angular frequencies of rotary positions."""
-    return 1 / base ** (arange(depth // 2).astype(jnp.float32) * 2 / depth)
+    return 1 / np.float32(base) ** (np.arange(0, depth, 2, dtype=np.float32) / depth)
 
 
-def _product(equation: str, x: Array, cached: Array) -> Array:
-    # By default, GPUs and TPUs round float32 operands.
-    precision = lax.Precision.HIGHEST if cached.dtype == jnp.float32 else None
-    x = x.astype(cached.dtype)
-    return jnp.einsum(equation, x, cached, precision=precision, preferred_element_type=jnp.float32)
+@functools.partial(jax.jit, static_argnums=0)
+def product(equation: str, x: Array, stored: Array) -> Array:
+    """A matrix product in the dtype of `stored`, summed in float32."""
+    multiply = functools.partial(jnp.einsum, equation, preferred_element_type=jnp.float32)
+    if stored.dtype != jnp.float32:
+        return multiply(x.astype(stored.dtype), stored)
+    # GPUs and TPUs round float32 operands unless told not to. A CPU never does, and asking for
+    # precision there selects a ten times slower kernel for a single row.
+    exactly = functools.partial(multiply, precision=lax.Precision.HIGHEST)
+    return lax.platform_dependent(x.astype(jnp.float32), stored, cpu=multiply, default=exactly)
 
 
 def _attend_in_pieces(

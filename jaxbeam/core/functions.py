@@ -34,8 +34,11 @@ class Constant:
         return (
             isinstance(other, Constant)
             and (self.value is other.value or self.value == other.value)
-            and list(map(id, self._reached)) == list(map(id, other._reached))
+            and self._key() == other._key()
         )
+
+    def _key(self) -> list[Any]:
+        return [x.hex() if isinstance(x, float) else id(x) for x in self._reached]
 
 
 def as_pytree(fn: Callable[..., Any]) -> Any:

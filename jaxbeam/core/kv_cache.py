@@ -116,12 +116,6 @@ class KVCache(CacheNode):
         pool = cache.keys[layer], cache.values[layer]
         return attention.attend(queries, *pool, claim.visible, bias)[0], cache
 
-    def truncate(self, lengths: Array) -> Self:
-        """Forgets all but the first `lengths` [B] tokens, such as a prompt's padding."""
-        lengths = jnp.broadcast_to(lengths, self.lengths.shape)
-        kept = self.positions < lengths[..., None]
-        return self.replace(owned=self.owned & kept[..., None, :], lengths=lengths)
-
     def indirection(self, length: int) -> Array:
         """Returns [B, K, length]: the slot that holds each position of each beam, or -1."""
         table = jnp.full((*self.owned.shape[:2], length), -1, jnp.int32)
@@ -129,6 +123,16 @@ class KVCache(CacheNode):
         return scatter(table, positions, arange(self.owned.shape[2], 3))
 
     # Axes are counted from the end below, because scanned layers add leading ones.
+
+    def truncate(self, lengths: Array) -> Self:
+        """Forgets all but the first `lengths` [B] tokens, such as a prompt's padding."""
+        lengths = jnp.broadcast_to(lengths, self.lengths.shape)
+        kept = self.positions < lengths[..., None]
+        return self.replace(owned=self.owned & kept[..., None, :], lengths=lengths)
+
+    def emptied(self, length: int) -> Self:
+        """Returns a cache of the same kind that is empty, with room for `length` tokens."""
+        return jax.tree.map(jnp.zeros_like, self._with_slots(length))
 
     def expand(self, num_beams: int, steps: int) -> Self:
         size = self.owned.shape[-1]
@@ -158,12 +162,13 @@ class KVCache(CacheNode):
 
     def _resize(self, size: int) -> Self:
         # Every size is compiled, so one that is nearly the last is not worth having.
-        size = self.most_slots if size * 1.25 > self.most_slots else size
+        return self._with_slots(self.most_slots if size * 1.25 > self.most_slots else size)
 
+    def _with_slots(self, size: int) -> Self:
         def pad(x: Array, axis: int) -> Array:
-            widths = [(0, 0)] * x.ndim
-            widths[axis] = (0, size - x.shape[axis])
-            return jnp.pad(x, widths)
+            widths = [(0, 0, 0)] * x.ndim
+            widths[axis] = (0, size - x.shape[axis], 0)
+            return lax.pad(x, jnp.zeros((), x.dtype), widths)
 
         keys, values = jax.tree.map(lambda x: pad(x, -2), (self.keys, self.values))
         owned, positions = pad(self.owned, -1), pad(self.positions, -1)

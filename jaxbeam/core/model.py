@@ -1,6 +1,7 @@
 """The protocol between a search and a model."""
 
 import dataclasses
+import enum
 from typing import Any, Self
 
 import jax
@@ -11,6 +12,17 @@ from jax import Array
 from jaxbeam.core import checks
 from jaxbeam.core.arrays import arange, scatter, while_loop
 from jaxbeam.core.pytree import PyTree
+
+
+class Prefill(enum.IntEnum):
+    """How much a model's `prefill` can do. Each kind can also do those before it."""
+
+    LOCKSTEP = 0
+    """It reads equally many tokens of each example, which may be none."""
+    RAGGED = 1
+    """It reads a different number of each."""
+    PREDICTS = 2
+    """It also returns the output after each example's last token."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,8 +39,9 @@ class Traits:
     """Prompt ids must lie below this."""
     max_length: int | None = None
     """The context: prompt and output together may not be longer."""
-    ragged_prefill: bool = False
-    """`prefill` takes unequal lengths, and returns the logits after each example's last token."""
+    prefill: Prefill = Prefill.LOCKSTEP
+    masks_source: bool = True
+    """An encoder-decoder model ignores its source's padding."""
     parallel_steps: bool = False
     """`step` takes several tokens per row."""
     rebatchable: bool = False
@@ -73,8 +86,8 @@ class Model(PyTree):
     ) -> tuple[Output | None, Any]:
         """Reads `prompt.lengths` tokens of each example, and returns a cache for B rows.
 
-        With `traits.ragged_prefill`, also returns the output after the last of them. Without it,
-        the lengths are all equal, and may be 0. The cache must hold `max_length` positions.
+        `traits.prefill` says which lengths may come, and whether an output is returned too. The
+        cache must hold `max_length` positions.
         """
         raise NotImplementedError
 

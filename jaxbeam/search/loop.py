@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxbeam.core import cache as caches
 from jaxbeam.core.arrays import NO_TOKEN, count, repeat, take, while_loop
-from jaxbeam.core.model import Model, Output, as_arrays, checked_step, real_logits
+from jaxbeam.core.model import Model, Output, Prefill, as_arrays, checked_step, real_logits
 from jaxbeam.core.result import SearchTree
 from jaxbeam.search.state import Request, Search, State
 from jaxbeam.search.step import advance
@@ -20,20 +20,16 @@ def start(model: Model, search: Search, request: Request) -> State:
     """Reads each prompt once. Where that gives the next token's logits, takes the first step."""
     prompt, width, steps = request.prompt, search.strategy.width, search.max_new_tokens
     batch, size = prompt.tokens.shape
-    if model.traits.ragged_prefill and request.source is None:
-        output, cache = model.prefill(prompt, None, size + steps)
-        fed = prompt.lengths
-    else:
+    predicts = model.traits.prefill is Prefill.PREDICTS and request.source is None
+    read = prompt.lengths if predicts else prompt.lengths - 1
+    if model.traits.prefill is Prefill.LOCKSTEP:
         # The loop feeds what is left of each prompt, while shorter ones are already decoding.
-        read = jnp.broadcast_to(prompt.lengths.min() - 1, (batch,))
-        output, cache = (
-            None,
-            model.prefill(prompt.replace(lengths=read), request.source, size + steps)[1],
-        )
-        fed, steps = read + 1, steps + size - 1
-    state = resume(model, search, request, cache, fed, steps, output)
-    if output is None:
-        return state
+        read, steps = jnp.broadcast_to(read.min(), (batch,)), steps + size - 1
+    max_length = size + search.max_new_tokens
+    output, cache = model.prefill(prompt.replace(lengths=read), request.source, max_length)
+    if not predicts:
+        return resume(model, search, request, cache, read + 1, steps)
+    state = resume(model, search, request, cache, read, steps, output)
     return _advance(model, search, state, jax.tree.map(lambda x: repeat(x, width), output))
 
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxbeam.core import cache as caches
 from jaxbeam.core import topk
 from jaxbeam.core.arrays import arange, gather, take, where
-from jaxbeam.core.model import Model, Output, Prompt, as_arrays, checked_step, real_logits
+from jaxbeam.core.model import Model, Output, Prefill, Prompt, as_arrays, checked_step, real_logits
 from jaxbeam.core.result import Result, Status
 from jaxbeam.search.state import Request
 
@@ -28,7 +28,9 @@ def force(
 ) -> tuple[Result, Array]:
     """Returns the result for `continuation`, and an empty array [0, V] that tells V."""
     traits = model.traits
-    in_one_pass = traits.parallel_steps and (traits.ragged_prefill or request.source is not None)
+    in_one_pass = traits.parallel_steps and (
+        traits.prefill >= Prefill.RAGGED or request.source is not None
+    )
     read = _read_at_once if in_one_pass else _read_in_lockstep
     (log_probs, extras), vocabulary = read(model, request, continuation)
 

@@ -1,0 +1,85 @@
+"""The part of beam-aware attention between its projections, for Linen and NNX alike."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxbeam.core import attention
+from jaxbeam.core.arrays import arange, repeat
+from jaxbeam.core.kv_cache import KVCache, SourceCache
+
+Rotary = float | Callable[[Array, Array], Array] | None
+"""The base of rotary positions, or a function of `(x [rows, t, H, D], positions [rows, t])`."""
+
+
+def attend_uncached(
+    stock: Callable[..., Array],
+    queries: Array,
+    keys: Array,
+    values: Array,
+    mask: Array | None,
+    rotary: Rotary,
+    window: int | None,
+    causal: bool = False,
+) -> Array:
+    """Attends over a whole sequence with Flax's own function, as in training."""
+    positions = arange(queries.shape[-3], 2)
+    if rotary is not None:
+        by_row = jnp.broadcast_to(positions, queries.shape[:2])
+        queries, keys = (_rotate(x, by_row, rotary) for x in (queries, keys))
+    if window is not None or causal:
+        behind = positions.T - positions
+        near = ((behind >= 0) & (behind < (window or len(behind))))[None, None]
+        mask = near if mask is None else near & (_per_head(mask) != 0)
+    share = queries.shape[-2] // keys.shape[-2]
+    return stock(queries, *(repeat(x, share, x.ndim - 2) for x in (keys, values)), mask=mask)
+
+
+def attend_to_past(
+    cache: KVCache, queries: Array, keys: Array, values: Array, mask: Array | None, rotary: Rotary
+) -> tuple[Array, KVCache]:
+    """Causal self-attention. A mask over the new tokens says nothing more, and is not used."""
+    if mask is not None and mask.shape[-1] != queries.shape[1]:
+        raise ValueError(
+            f"When decoding, beam-aware self-attention is causal and takes no mask over the cache; "
+            f"got one of shape {mask.shape}. Use window= for a sliding window, and "
+            "cross=True for attention to an encoder."
+        )
+    claim, cache = cache.claim(queries.shape[1])
+    if rotary is not None:
+        queries, keys = (_rotate(x, claim.positions, rotary) for x in (queries, keys))
+    return cache.attend(claim, queries * queries.shape[-1] ** -0.5, keys, values)
+
+
+def attend_to_source(source: SourceCache, queries: Array, mask: Array | None) -> Array:
+    """Cross-attention. `mask` broadcasts to [rows, H, t, S]."""
+    batch = len(source.keys)
+    visible = jnp.ones((1, 1, 1, 1), jnp.bool_) if mask is None else _per_head(mask) != 0
+    by_beam = visible.reshape(batch if len(visible) > 1 else 1, -1, *visible.shape[1:]).swapaxes(
+        1, 2
+    )
+    scaled = queries * queries.shape[-1] ** -0.5
+    return attention.attend(scaled, source.keys, source.values, by_beam)[0]
+
+
+def check_settings(
+    heads: int, key_heads: int, cross: bool, rotary: Rotary, window: int | None, is_stock: bool
+) -> None:
+    """Refuses settings that the cached path could not honour."""
+    if heads % key_heads:
+        raise ValueError(f"num_heads ({heads}) must be a multiple of num_kv_heads ({key_heads}).")
+    if cross and (rotary is not None or window is not None):
+        raise ValueError("rotary and window are for self-attention, and cannot go with cross=True.")
+    if not is_stock:
+        raise ValueError("Beam-aware attention takes no attention_fn. Keep Flax's layer for that.")
+
+
+def _per_head(mask: Array) -> Array:
+    return mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
+
+
+def _rotate(x: Array, positions: Array, rotary: float | Callable[[Array, Array], Array]) -> Array:
+    if callable(rotary):
+        return rotary(x, positions)
+    return attention.rotate(x, positions, attention.rotary_frequencies(x.shape[-1], rotary))

@@ -1,0 +1,214 @@
+"""`from_linen`, and beam-aware attention for Linen."""
+
+import dataclasses
+import functools
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import flax.linen as nn
+from jax import Array
+
+from jaxbeam.core.functions import Constant
+from jaxbeam.core.kv_cache import KVCache, SourceCache
+from jaxbeam.core.model import Model
+from jaxbeam.flax import attention
+from jaxbeam.flax.adapter import Framework, Use, adapt
+
+__all__ = ["MultiHeadAttention", "MultiHeadDotProductAttention", "SelfAttention", "from_linen"]
+
+
+def from_linen(module: nn.Module, variables: Mapping[str, Any], **keywords: Any) -> Model:
+    """Makes a model from a Linen module that maps tokens [rows, t] to logits [rows, t, V].
+
+    The "cache" collection is allocated for each search, and its batch axes are found. A copy of
+    the module is used, with its `decode` and `deterministic` fields set, or those of its `config`.
+    A module that keeps no cache reads the whole sequence at each step. For the keywords, see
+    `jaxbeam.flax.adapter.adapt`.
+    """
+    if not isinstance(module, nn.Module) or not isinstance(variables, Mapping):
+        raise TypeError("from_linen takes a Linen module and its variables, as from module.init.")
+    weights = {name: collection for name, collection in variables.items() if name != "cache"}
+    return adapt(_Linen(Constant(_for_decoding(module)), weights), **keywords)
+
+
+def _for_decoding(settings: Any) -> Any:
+    names = {field.name for field in dataclasses.fields(settings)}
+    changes: dict[str, Any] = {
+        name: True
+        for name in names & {"decode", "deterministic"}
+        if getattr(settings, name) is False
+    }
+    for name in names & {"config", "cfg"}:
+        if dataclasses.is_dataclass(getattr(settings, name)):
+            changes[name] = _for_decoding(getattr(settings, name))
+    return dataclasses.replace(settings, **changes)
+
+
+class _Linen(Framework):
+    module: Constant
+    variables: dict[str, Any]
+
+    def example(self) -> Any:
+        return self.module.value
+
+    def run(self, use: Use) -> Any:
+        return self.module.value.apply(self.variables, method=use)
+
+    def allocate(self, use: Use, batch: int, length: int, source_length: int | None) -> Any:
+        with nn.intercept_methods(_keep_first_values):
+            return self.run_cached(use, {})[1]
+
+    def run_cached(self, use: Use, cache: Any) -> tuple[Any, Any]:
+        variables = self.variables | {"cache": cache}
+        output, changed = self.module.value.apply(variables, method=use, mutable=["cache"])
+        return output, changed.get("cache", {})
+
+
+def _keep_first_values(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    """Lets a module declare its cache but not advance it, as the allocating call's dummy tokens would."""
+    module = context.module  # A bound copy, which lives only for this call.
+
+    def variable(collection: str, *args: Any, **kwargs: Any) -> Any:
+        declared = nn.Module.variable(module, collection, *args, **kwargs)
+        if collection != "cache":
+            return declared
+        return types.SimpleNamespace(value=declared.value, is_mutable=declared.is_mutable)
+
+    def put_variable(collection: str, name: str, value: Any) -> None:
+        if not module.has_variable(collection, name):
+            nn.Module.put_variable(module, collection, name, value)
+
+    vars(module).update(variable=variable, put_variable=put_variable)
+    return call(*args, **kwargs)
+
+
+class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
+    """Flax's layer, with a cache that beams share and that never moves.
+
+    It has the same name, so that Linen gives its parameters the same names. Without `decode` it
+    computes what Flax's does. With `decode` it takes any number of tokens per call.
+
+    Attributes:
+        num_kv_heads: Fewer heads for keys and values, each shared by a group of query heads.
+        rotary: The base of rotary positions, or a function of `(x, positions)`.
+        window: Each token attends to this many positions, its own included.
+        cross: It attends to an encoder. With `decode`, those keys are computed once per example.
+    """
+
+    num_kv_heads: int | None = None
+    rotary: attention.Rotary = None
+    window: int | None = None
+    cross: bool = False
+
+    @nn.compact
+    def __call__(  # type: ignore[override]
+        self,
+        inputs_q: Array,
+        inputs_k: Array | None = None,
+        inputs_v: Array | None = None,
+        *,
+        mask: Array | None = None,
+        deterministic: bool | None = None,
+        dropout_rng: Array | None = None,
+        sow_weights: bool = False,
+    ) -> Array:
+        key_heads, is_stock = (
+            self.num_kv_heads or self.num_heads,
+            self.attention_fn is nn.dot_product_attention,
+        )
+        attention.check_settings(
+            self.num_heads, key_heads, self.cross, self.rotary, self.window, is_stock
+        )
+        inputs_k = inputs_q if inputs_k is None else inputs_k
+        depth = (self.qkv_features or inputs_q.shape[-1]) // self.num_heads
+        queries = self._heads("query", inputs_q, self.num_heads, depth)
+        keys = self._heads("key", inputs_k, key_heads, depth)
+        values = self._heads("value", inputs_k if inputs_v is None else inputs_v, key_heads, depth)
+
+        if not self.decode:
+            stock = self._stock(deterministic, dropout_rng, sow_weights)
+            mixed = attention.attend_uncached(
+                stock, queries, keys, values, mask, self.rotary, self.window
+            )
+        elif self.cross:
+            # Once these are stored, the projections above are dead code.
+            source = self.variable("cache", "source", SourceCache.create, keys, values)
+            mixed = attention.attend_to_source(source.value, queries, mask)
+        else:
+            allocating = not self.has_variable("cache", "past")
+            sizes: dict[str, Any] = dict(
+                zip(("batch", "length", "heads", "depth"), keys.shape, strict=True)
+            )
+            past = self.variable(
+                "cache",
+                "past",
+                lambda: KVCache.create(**sizes, dtype=keys.dtype, window=self.window),
+            )
+            mixed, cache = attention.attend_to_past(
+                past.value, queries, keys, values, mask, self.rotary
+            )
+            if not allocating:
+                past.value = cache
+        return self._dense(
+            "out",
+            self.out_features or inputs_q.shape[-1],
+            axis=(-2, -1),
+            kernel_init=self.out_kernel_init or self.kernel_init,
+            bias_init=self.out_bias_init or self.bias_init,
+            dot_general=self.out_dot_general,
+            dot_general_cls=self.out_dot_general_cls,
+        )(mixed)
+
+    @nn.nowrap
+    def _dense(self, name: str, features: Any, **settings: Any) -> nn.Module:
+        shared = {
+            key: getattr(self, key) for key in ("use_bias", "dtype", "param_dtype", "precision")
+        }
+        return nn.DenseGeneral(features, name=name, **shared, **settings)
+
+    @nn.nowrap
+    def _heads(self, name: str, x: Array, heads: int, depth: int) -> Array:
+        y = self._dense(
+            name,
+            (heads, depth),
+            kernel_init=self.kernel_init,
+            bias_init=self.bias_init,
+            dot_general=self.qkv_dot_general,
+            dot_general_cls=self.qkv_dot_general_cls,
+        )(x)
+        if not self.normalize_qk or name == "value":
+            return y
+        return nn.LayerNorm(
+            name=f"{name}_ln", use_bias=False, dtype=self.dtype, param_dtype=self.param_dtype
+        )(y)
+
+    @nn.nowrap
+    def _stock(
+        self, deterministic: bool | None, rng: Array | None, sow_weights: bool
+    ) -> Callable[..., Array]:
+        fixed = not self.dropout_rate or nn.merge_param(
+            "deterministic", self.deterministic, deterministic
+        )
+        shared = (
+            "dropout_rate",
+            "broadcast_dropout",
+            "dtype",
+            "precision",
+            "force_fp32_for_softmax",
+        )
+        return functools.partial(
+            nn.dot_product_attention,
+            deterministic=fixed,
+            dropout_rng=self.make_rng("dropout") if rng is None and not fixed else rng,
+            module=self if sow_weights else None,
+            **{key: getattr(self, key) for key in shared},
+        )
+
+
+class MultiHeadAttention(MultiHeadDotProductAttention):
+    """Replaces `nn.MultiHeadAttention`."""
+
+
+class SelfAttention(MultiHeadDotProductAttention):
+    """Replaces `nn.SelfAttention`."""

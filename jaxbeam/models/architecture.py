@@ -1,0 +1,40 @@
+"""What tells one family of transformers from another."""
+
+import dataclasses
+import functools
+
+import jax
+
+ACTIVATIONS = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_new": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """The sizes and choices that the shared blocks need. Biases are wherever the weights have them."""
+
+    vocab_size: int
+    width: int
+    hidden: int
+    layers: int
+    heads: int
+    key_heads: int
+    depth: int  # of one head
+    activation: str
+    gated: bool
+    centered_norm: bool  # LayerNorm; otherwise RMSNorm
+    norm_epsilon: float
+    query_scale: float
+    output_scale: float = 1.0
+    encoder_layers: int = 0
+    context: int | None = None  # of the decoder
+    rotary_frequencies: tuple[float, ...] = ()
+    relative_buckets: int = 0
+    relative_distance: int = 0
+    window: int | None = None

@@ -1,0 +1,181 @@
+"""The Linen blocks that all built-in models share. They only infer: weights come from a checkpoint.
+
+Activations stay in float32. The weights' dtype sets how matrix products are done.
+"""
+
+from collections.abc import Mapping
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxbeam.core import attention
+from jaxbeam.core.arrays import arange, take
+from jaxbeam.core.kv_cache import Claim, KVCache, SourceCache
+from jaxbeam.models.architecture import ACTIVATIONS, Architecture
+
+
+def project(x: Array, weights: Mapping[str, Array]) -> Array:
+    """Returns x @ kernel + bias. An int8 kernel has a scale per column, and x gets one per row."""
+    kernel, rows = weights["kernel"], x.reshape(-1, x.shape[-1])
+    if kernel.dtype == jnp.int8:
+        step = jnp.maximum(jnp.abs(rows).max(1, keepdims=True), 1e-30) / 127
+        y = jnp.dot(
+            jnp.round(rows / step).astype(jnp.int8), kernel, preferred_element_type=jnp.int32
+        )
+        y = y.astype(jnp.float32) * step * weights["scale"][None]
+    else:
+        y = attention.product("ri,io->ro", rows, kernel)
+    if "bias" in weights:
+        y += weights["bias"][None]
+    return y.reshape(*x.shape[:-1], -1)
+
+
+class Block(nn.Module):
+    """A module that knows the architecture."""
+
+    arch: Architecture
+
+    def dense(self, name: str, x: Array) -> Array:
+        return project(x, self.get_variable("params", name))
+
+    def norm(self, name: str, x: Array) -> Array:
+        weights = self.get_variable("params", name)
+        if self.arch.centered_norm:
+            x -= x.mean(-1, keepdims=True)
+        x *= lax.rsqrt((x * x).mean(-1, keepdims=True) + self.arch.norm_epsilon)
+        x *= weights["scale"][None, None]
+        return x + weights["bias"][None, None] if "bias" in weights else x
+
+    def heads(self, x: Array) -> Array:
+        return x.reshape(*x.shape[:2], -1, self.arch.depth)
+
+    def queries_keys_values(self, x: Array) -> list[Array]:
+        arch = self.arch
+        both = self.heads(self.dense("qkv", self.norm("attention_norm", x)))
+        queries, *rest = jnp.split(both, [arch.heads, arch.heads + arch.key_heads], axis=2)
+        return [queries * arch.query_scale, *rest]
+
+    def merge_heads(self, name: str, mixed: Array) -> Array:
+        return self.dense(name, mixed.reshape(*mixed.shape[:2], -1))
+
+    def feed_forward(self, x: Array) -> Array:
+        hidden, activation = (
+            self.dense("up", self.norm("mlp_norm", x)),
+            ACTIVATIONS[self.arch.activation],
+        )
+        if self.arch.gated:
+            gate, hidden = jnp.split(hidden, 2, axis=-1)
+            return self.dense("down", activation(gate) * hidden)
+        return self.dense("down", activation(hidden))
+
+    def relative_bias(self, distances: Array, bidirectional: bool) -> Array | None:
+        """T5's bias [B, H, 1, t, S], for how far each key lies behind each query, [B, t, S]."""
+        arch = self.arch
+        if not arch.relative_buckets:
+            return None
+        reach = arch.relative_distance
+        by_distance = self.get_variable("params", "relative_bias")[_buckets(arch, bidirectional)].T
+        bias = by_distance[:, jnp.clip(distances, -reach, reach) + reach]
+        return bias.swapaxes(0, 1)[:, :, None]
+
+
+def _buckets(arch: Architecture, bidirectional: bool) -> np.ndarray:
+    """Maps each distance from -reach to reach to its bucket: exact when near, logarithmic when far."""
+    distance = np.arange(-arch.relative_distance, arch.relative_distance + 1)
+    size = arch.relative_buckets // 2 if bidirectional else arch.relative_buckets
+    exact, far = size // 2, np.abs(distance)
+    share = np.log(np.maximum(far, 1).astype(np.float32) / exact) / np.float32(
+        np.log(arch.relative_distance / exact)
+    )
+    bucket = np.where(
+        far < exact, far, np.minimum(exact + (share * (size - exact)).astype(int), size - 1)
+    )
+    return (bucket + size * (bidirectional & (distance < 0))).astype(np.int32)
+
+
+class EncoderLayer(Block):
+    def __call__(self, x: Array, visible: Array, bias: Array | None) -> Array:
+        queries, keys, values = self.queries_keys_values(x)
+        mixed, _ = attention.attend(
+            queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), visible, bias
+        )
+        x += self.merge_heads("out", mixed)
+        return x + self.feed_forward(x)
+
+
+class Encoder(Block):
+    """Maps embeddings [B, S, width] to the source as the decoder sees it."""
+
+    @nn.compact
+    def __call__(self, x: Array, mask: Array) -> Array:
+        positions = arange(x.shape[1], 3)
+        bias = self.relative_bias(positions.swapaxes(1, 2) - positions, bidirectional=True)
+        for index in range(self.arch.encoder_layers):
+            x = EncoderLayer(self.arch, name=f"layer_{index}")(x, mask[:, None, None, None], bias)
+        return self.norm("norm", x)
+
+
+class DecoderLayer(Block):
+    index: int
+
+    def attend_to_past(
+        self, x: Array, cache: KVCache, claim: Claim, bias: Array | None
+    ) -> tuple[Array, KVCache]:
+        queries, keys, values = self.queries_keys_values(x)
+        if self.arch.rotary_frequencies:
+            frequencies = np.asarray(self.arch.rotary_frequencies, np.float32)
+            queries, keys = (
+                attention.rotate(y, claim.positions, frequencies) for y in (queries, keys)
+            )
+        mixed, cache = cache.attend(claim, queries, keys, values, layer=self.index, bias=bias)
+        return x + self.merge_heads("out", mixed), cache
+
+    def read_source(self, encoded: Array) -> SourceCache:
+        return SourceCache.create(
+            *jnp.split(self.heads(self.dense("cross_kv", encoded)), 2, axis=2)
+        )
+
+    def attend_to_source(self, x: Array, source: SourceCache, mask: Array) -> tuple[Array, Array]:
+        queries = (
+            self.heads(self.dense("cross_q", self.norm("cross_norm", x))) * self.arch.query_scale
+        )
+        mixed, weights = attention.attend(
+            queries, source.keys, source.values, mask[:, None, None, None]
+        )
+        return x + self.merge_heads("cross_out", mixed), weights
+
+
+class Decoder(Block):
+    """Maps embeddings [rows, t, width] to the vectors from which logits are projected."""
+
+    def setup(self) -> None:
+        self.layer = [DecoderLayer(self.arch, index) for index in range(self.arch.layers)]
+
+    def read_source(self, encoded: Array) -> tuple[SourceCache, ...]:
+        return tuple(layer.read_source(encoded) for layer in self.layer)
+
+    def __call__(
+        self,
+        x: Array,
+        cache: KVCache,
+        sources: tuple[SourceCache, ...],
+        source_mask: Array | None,
+        only: Array | None = None,
+    ) -> tuple[Array, KVCache, dict[str, Array]]:
+        """With `only` [rows, 1], returns just those positions."""
+        claim, cache = cache.claim(x.shape[1])
+        if self.has_variable("params", "positions"):
+            x += self.get_variable("params", "positions").at[claim.positions].get(mode="clip")
+        bias, extras = self.relative_bias(claim.distances, bidirectional=False), {}
+        for layer in self.layer:
+            x, cache = layer.attend_to_past(x, cache, claim, bias)
+            if source_mask is not None:
+                x, extras["attention"] = layer.attend_to_source(
+                    x, sources[layer.index], source_mask
+                )
+            if only is not None and layer is self.layer[-1]:
+                x = take(x, only)
+            x += layer.feed_forward(x)
+        return self.norm("norm", x) * self.arch.output_scale, cache, extras

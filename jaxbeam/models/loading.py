@@ -1,0 +1,62 @@
+"""`load`: from a checkpoint's name to a model."""
+
+import dataclasses
+import os
+
+from jaxbeam.core import checks
+from jaxbeam.core.model import Prefill, Traits
+from jaxbeam.models import gpt2, llama, t5
+from jaxbeam.models.checkpoint import Checkpoint
+from jaxbeam.models.config import Config
+from jaxbeam.models.transformer import Transformer
+from jaxbeam.models.weights import DTYPES, Weights
+
+_FAMILIES = {"gpt2": gpt2, "llama": llama, "t5": t5}
+
+
+def load(
+    name: str | os.PathLike[str] | Checkpoint,
+    dtype: str = "float32",
+    *,
+    bake_weights: bool = False,
+    attention_window: int | None = None,
+) -> Transformer:
+    """Loads a GPT-2, T5 or Llama checkpoint from a folder or the Hugging Face hub.
+
+    Args:
+        name: A folder, or a name such as "openai-community/gpt2". Weights must be safetensors.
+        dtype: "float32", "bfloat16" or "int8". The last two are approximate. On a CPU they need
+            JAX 0.12 to be much faster; on older versions they mainly save memory.
+        bake_weights: Compile the weights into the decoding loop. On a CPU with JAX 0.12 it then
+            runs faster, but each new shape takes seconds longer to compile and holds a copy of them.
+        attention_window: Lets a token attend to only this many decoder positions, its own
+            included, and bounds the cache likewise.
+    """
+    if dtype not in DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(map(repr, DTYPES))}; got {dtype!r}.")
+    window = None if attention_window is None else checks.size("attention_window", attention_window)
+    checkpoint = name if isinstance(name, Checkpoint) else Checkpoint(name)
+    config = Config(checkpoint.name, checkpoint.json("config.json"))
+    family = _FAMILIES[config.one_of("model_type", _FAMILIES)]
+    config.one_of("architectures", [[name] for name in family.CLASSES], [family.CLASSES[0]])
+    config.expect(quantization_config=None, auto_map=None)
+    arch = dataclasses.replace(family.architecture(config), window=window)
+
+    generation = checkpoint.json("generation_config.json", required=False)
+    tokens = Config(
+        checkpoint.name, config.fields | {k: v for k, v in generation.items() if v is not None}
+    )
+    pad_id = tokens.get("pad_token_id", 0)
+    traits = Traits.of(
+        eos_id=tokens.get("eos_token_id", None),
+        pad_id=pad_id,
+        start_id=tokens.get("decoder_start_token_id", pad_id) if arch.encoder_layers else None,
+        vocab_size=arch.vocab_size,
+        input_vocab_size=arch.vocab_size,
+        max_length=arch.context,
+        prefill=Prefill.PREDICTS,
+        parallel_steps=True,
+        rebatchable=True,
+        bake_weights=bake_weights,
+    )
+    return Transformer(family.parameters(config, arch, Weights(checkpoint, dtype)), arch, traits)
