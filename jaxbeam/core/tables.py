@@ -1,6 +1,7 @@
 """Shows rows of values in a terminal or a notebook. Whatever they hold stays text."""
 
 import html
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +14,13 @@ _INVISIBLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 def visible(text: str) -> str:
     """Writes newlines and other control characters as Python escapes."""
     return _INVISIBLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def json_line(value: Any) -> str:
+    """Returns JSON in which text is readable, but control characters are escaped."""
+    return _INVISIBLE.sub(
+        lambda match: f"\\u{ord(match[0]):04x}", json.dumps(value, ensure_ascii=False)
+    )
 
 
 def as_text(rows: Sequence[Mapping[str, Any]]) -> str:

@@ -1,5 +1,6 @@
 """A checkpoint's files, in a folder or on the Hugging Face hub. Only data is read, never code."""
 
+import contextlib
 import functools
 import json
 import os
@@ -92,6 +93,11 @@ class Checkpoint:
             allow_patterns=files,
             ignore_patterns=["*/*"],
         )
+        # A complete earlier download needs neither the network nor a progress bar.
+        with contextlib.suppress(OSError, ValueError):
+            cached = pathlib.Path(fetch(local_files_only=True))
+            if all((cached / name).is_file() for name in ("config.json", "tokenizer.json", _WEIGHTS)):
+                return cached
         try:
             return pathlib.Path(fetch())
         except Exception as error:  # The hub's client raises several unrelated families.

@@ -1,0 +1,1 @@
+"""Text in and out: `Pipeline`, its settings, the command and the plots."""

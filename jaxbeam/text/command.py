@@ -1,0 +1,101 @@
+"""The `jaxbeam` command's arguments. JAX is imported only once they are read."""
+
+import os
+import pathlib
+import signal
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+import jaxbeam
+from jaxbeam.core.tables import visible
+from jaxbeam.text import settings
+
+
+def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    for name, setting in reversed(settings.SETTINGS.items()):
+        flag, kind, text = name.replace("_", "-"), setting.kind, setting.help
+        if setting.default:
+            text += f" [default: {setting.default}]"
+        if kind is bool:
+            option = click.option(f"--{flag}/--no-{flag}", default=None, help=text)
+        elif kind is list:
+            option = click.option(f"--{flag}", multiple=True, help=f"{text} Repeatable.")
+        else:
+            option = click.option(
+                f"--{flag}", type=click.Choice(kind) if isinstance(kind, tuple) else kind, help=text
+            )
+        command = option(command)
+    return command
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.argument("texts", nargs=-1)
+@click.option(
+    "--input",
+    "path",
+    type=click.Path(exists=True, dir_okay=False, allow_dash=True),
+    help="A UTF-8 file with one input per line.",
+)
+@click.option(
+    "--config",
+    type=click.Path(exists=True, dir_okay=False),
+    help="A TOML file of settings, which flags override.",
+)
+@click.option(
+    "--jsonl",
+    is_flag=True,
+    help="Write each input's hypotheses and scores as a line of JSON. Implied by --num-decodes above 1.",
+)
+@click.option("--stream", is_flag=True, help="Write text as soon as it is certain.")
+@_with_settings
+@click.version_option(jaxbeam.__version__, prog_name="jaxbeam")
+def command(
+    texts: tuple[str, ...],
+    path: str | None,
+    config: str | None,
+    jsonl: bool,
+    stream: bool,
+    **flags: Any,
+) -> None:
+    """Decodes each of TEXTS, or each line of --input or of standard input, to one line of output."""
+    if texts and path:
+        raise click.UsageError("Give TEXTS or --input, not both.")
+    if not texts and not path and sys.stdin.isatty():
+        raise click.UsageError("Give TEXTS, --input FILE, or --input - to type lines.")
+    overrides = {name: value for name, value in flags.items() if value not in (None, ())}
+    values = settings.resolve(
+        settings.read_config(config) if config else {}, settings.checked(overrides)
+    )
+    jsonl = jsonl or (values["num_decodes"] or 1) > 1
+    if jsonl and stream:
+        raise click.UsageError(
+            "--stream writes the best text alone, and cannot go with JSON or --num-decodes."
+        )
+
+    import jax
+
+    from jaxbeam.text import job
+
+    # Programs with baked weights are as large as the model, and not worth storing.
+    if not jax.config.values["jax_compilation_cache_dir"] and not values["bake_weights"]:
+        home = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+        jax.config.update("jax_compilation_cache_dir", str(home / "jaxbeam"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    job.Job(jaxbeam.Pipeline.load(config=config, **overrides), jsonl, stream).run(texts, path)
+
+
+def main() -> None:
+    """Runs the command. Every line is flushed as it is written, so signals can simply end it."""
+    for name in ("SIGINT", "SIGPIPE"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_DFL)
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    warnings.formatwarning = lambda message, *_, **__: f"jaxbeam: {visible(str(message))}\n"
+    try:
+        command()
+    except (ValueError, TypeError, OSError) as error:
+        sys.exit(f"jaxbeam: {visible(str(error))}")
