@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import AxisType, PartitionSpec
 
-from jaxbeam.core.model import as_arrays
+from jaxbeam.core.model import as_arrays, is_debugging
 
 Out = TypeVar("Out")
 
@@ -26,7 +26,7 @@ def compiled(fn: Callable[..., Out], donate: tuple[int, ...] = ()) -> Callable[.
         return jax.jit(functools.wraps(fn)(lambda *args: fn(*args)), donate_argnums=donate)
 
     def call(*args: Any) -> Out:
-        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        if is_debugging():
             return fn(*as_arrays(args))
         return program(jax.tree.structure(args))(*args)
 
@@ -62,7 +62,9 @@ def baked(fn: Callable[..., Out], donate: tuple[int, ...] = ()) -> Callable[...,
     own copy of the weights, so few are kept.
     """
 
-    @functools.lru_cache(maxsize=6)
+    compiled_plainly = compiled(fn, donate)
+
+    @functools.lru_cache(maxsize=8)
     def program(weights: _Weights, structure: Any, types: tuple[Any, ...]) -> Callable[..., Out]:
         args = structure.unflatten([jax.ShapeDtypeStruct(t.shape, t.dtype) for t in types])
         with_model = functools.partial(fn, weights.model)
@@ -71,6 +73,8 @@ def baked(fn: Callable[..., Out], donate: tuple[int, ...] = ()) -> Callable[...,
             return jitted.lower(*args).compile()
 
     def call(model: Any, *args: Any) -> Out:
+        if not is_local((model, args)) or is_debugging():
+            return compiled_plainly(model, *args)
         leaves, structure = jax.tree.flatten(args)
         return program(_Weights(model), structure, tuple(map(jax.typeof, leaves)))(*args)
 

@@ -1,6 +1,5 @@
 """The loop's parts as compiled programs, between which the host can adjust a paused search."""
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -18,20 +17,27 @@ _run_baked = baked(loop.run, donate=(2,))
 
 
 def run(
-    model: Model, search: Search, state: State, max_steps: int = loop.NO_PAUSE, min_active: int = 1
+    model: Model,
+    search: Search,
+    state: State,
+    max_steps: int = loop.NO_PAUSE,
+    min_active: int = 1,
+    may_bake: bool = True,
 ) -> State:
     """`loop.run`. It uses up `state`, whose buffers become those of the state it returns."""
-    bake = model.traits.bake_weights and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
-    program = _run_baked if bake else _run
+    program = _run_baked if may_bake and model.traits.bake_weights else _run
     return program(model, search, state, np.int32(max_steps), np.int32(min_active))
 
 
-def run_to_end(model: Model, search: Search, state: State, min_active: int = 1) -> State:
+def run_to_end(
+    model: Model, search: Search, state: State, min_active: int = 1, may_bake: bool = True
+) -> State:
     """Runs until fewer than `min_active` examples go on, and grows the cache when it fills."""
-    state = run(model, search, state, min_active=min_active)
-    while cache.can_grow(state.cache) and (~np.asarray(state.done)).sum() >= min_active:
-        state = run(model, search, grow(state), min_active=min_active)
-    return state
+    while True:
+        state = run(model, search, state, loop.NO_PAUSE, min_active, may_bake)
+        if not cache.can_grow(state.cache) or (~np.asarray(state.done)).sum() < min_active:
+            return state
+        state = grow(state)
 
 
 @compiled

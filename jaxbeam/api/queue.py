@@ -3,6 +3,8 @@
 Longest prompts go first: the state then never needs to widen, and the last examples are short.
 """
 
+import operator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -21,6 +23,7 @@ from jaxbeam.search.state import Request, Search, State
 # Enough rows to keep the matrix units busy. More would only make more of them wait.
 _ROWS_ON_CPU, _ROWS_ON_ACCELERATOR = 64, 1024
 _REFILLS_PER_BATCH = 8
+_USUAL_OUTPUT_SLOTS = 128
 
 
 def places(model: Model, search: Search, request: Request, batch_size: int | None) -> int | None:
@@ -39,41 +42,64 @@ def places(model: Model, search: Search, request: Request, batch_size: int | Non
 
 def run(model: Model, search: Search, request: Request, size: int) -> Result:
     """Returns the results in the order of `request`."""
-    request = request.replace(
-        prompt=jax.device_get(request.prompt), source=jax.device_get(request.source)
-    )
-    waiting = np.argsort(-(request.source or request.prompt).lengths, kind="stable")
-    group = max(1, size // _REFILLS_PER_BATCH)
+    on_host = jax.device_get((request.prompt, request.source))
+    request = request.replace(prompt=on_host[0], source=on_host[1])
+    lengths = (request.source or request.prompt).lengths
+    order, costs = np.argsort(-lengths, kind="stable"), lengths + _USUAL_OUTPUT_SLOTS
+    parts: list[tuple[np.ndarray, Result]] = []
+    while len(order):
+        # Every place is as wide as the longest prompt, so much shorter ones start afresh.
+        similar = 2 * costs[order] > costs[order[0]]
+        parts += _decode(model, search, request, order[similar], size)
+        order = order[~similar]
+    back = np.argsort(np.concatenate([examples for examples, _ in parts]))
+
+    def join(*leaves: np.ndarray) -> np.ndarray:
+        shape = np.max([x.shape for x in leaves], axis=0)
+        padded = [np.pad(x, [(0, 0), *((0, n) for n in (shape - x.shape)[1:])]) for x in leaves]
+        return np.concatenate(padded)[back]
+
+    return jax.device_put(jax.tree.map(join, *(result for _, result in parts)))
+
+
+def _decode(
+    model: Model, search: Search, request: Request, waiting: np.ndarray, size: int
+) -> Iterator[tuple[np.ndarray, Result]]:
+    """Yields examples as they finish, with their results."""
+
+    def smaller(size: int) -> int:
+        """Batches shrink in steps that are worth a compile, until the rows cost next to nothing."""
+        return size // 4 if size * search.strategy.width > 16 else 0
+
+    while len(waiting) <= smaller(size):
+        size = smaller(size)
+    group, state = max(1, size // _REFILLS_PER_BATCH), None
+    bake = True
     owner = np.full(size, -1)  # The example in each place.
-    state, results = None, None
     while len(waiting) or (owner >= 0).any():
         while len(waiting) and len(free := np.flatnonzero(owner < 0)) >= min(group, len(waiting)):
             examples, waiting = waiting[:group], waiting[group:]
             fresh = programs.start(model, search, _select(request, examples))
             if state is None:
                 state = _regroup(fresh, np.zeros(size, np.int32), owner < 0)
+                # Some example will need more room, so the first size is not worth a compile.
+                state = programs.grow(state)
             state = _insert(state, jax.tree.leaves(fresh), free[: len(examples)].astype(np.int32))
             owner[free[: len(examples)]] = examples
         assert state is not None
 
-        # With nobody left to come, the batch shrinks instead, in steps that are worth a compile.
-        smaller = len(owner) // 4 if len(owner) * search.strategy.width > 16 else 0
-        busy = len(owner) - group if len(waiting) else smaller
-        state = programs.run_to_end(model, search, state, min_active=busy + 1)
-        finished = np.flatnonzero(np.asarray(state.done) & (owner >= 0))
+        pause_at = size - group if len(waiting) else smaller(len(owner))
+        state = programs.run_to_end(model, search, state, pause_at + 1, bake)
+        finished = np.asarray(state.done) & (owner >= 0)
         result = jax.device_get(programs.finish(search, state.replace(cache=None)))
-        if results is None:
-            results = jax.tree.map(
-                lambda x: np.zeros((len(request.example), *x.shape[1:]), x.dtype), result
-            )
-        for whole, part in zip(jax.tree.leaves(results), jax.tree.leaves(result), strict=True):
-            whole[owner[finished]] = part[finished]
+        yield owner[finished], jax.tree.map(operator.itemgetter(finished), result)
         owner[finished] = -1
         if not len(waiting) and (owner >= 0).any():
-            kept = np.argsort(owner < 0, kind="stable")[:smaller].astype(np.int32)
+            kept = np.argsort(owner < 0, kind="stable")[:pause_at].astype(np.int32)
             owner = owner[kept]
             state = _regroup(state, kept, owner < 0)
-    return jax.device_put(results)
+            # The few steps that are left would not repay another copy of the weights.
+            bake = False
 
 
 def _select(request: Request, examples: np.ndarray) -> Request:
@@ -92,12 +118,9 @@ def _regroup(state: State, rows: Array, empty: Array) -> State:
 
 def _overwrite(state: State, fresh: list[Array], rows: Array) -> State:
     def put(old: Array, new: Array) -> Array:
-        if old.shape[1:] != new.shape[1:]:
-            new = jnp.pad(
-                new,
-                [(0, 0), *((0, a - b) for a, b in zip(old.shape[1:], new.shape[1:], strict=True))],
-            )
-        return old.at[rows].set(new)
+        if old.shape[1:] != new.shape[1:]:  # Cheaper than padding `new` into a large temporary.
+            old = old.at[rows].set(jnp.zeros((), old.dtype))
+        return old.at[(rows, *map(slice, new.shape[1:]))].set(new)
 
     leaves, structure = jax.tree.flatten(state)
     return structure.unflatten(list(map(put, leaves, fresh)))

@@ -188,6 +188,11 @@ def feed_in_lockstep(model: Model, prompt: Prompt, cache: Any, chunk: int = 1) -
     return carry[1]
 
 
+def is_debugging() -> bool:
+    """Says whether `jit` is off, as under `loop="python"`."""
+    return jax.config.jax_disable_jit  # type: ignore[attr-defined]
+
+
 def as_arrays(tree: Any) -> Any:
     """Gives every leaf a fixed dtype, so that a loop over them is traced once."""
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), tree)

@@ -4,6 +4,7 @@ Activations stay in float32. The weights' dtype sets how matrix products are don
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -21,15 +22,23 @@ def project(x: Array, weights: Mapping[str, Array]) -> Array:
     kernel, rows = weights["kernel"], x.reshape(-1, x.shape[-1])
     if kernel.dtype == jnp.int8:
         step = jnp.maximum(jnp.abs(rows).max(1, keepdims=True), 1e-30) / 127
-        y = jnp.dot(
-            jnp.round(rows / step).astype(jnp.int8), kernel, preferred_element_type=jnp.int32
-        )
-        y = y.astype(jnp.float32) * step * weights["scale"][None]
+        quantised = jnp.round(rows / step).astype(jnp.int8)
+        y = jnp.dot(quantised, kernel, preferred_element_type=jnp.int32).astype(jnp.float32)
+        y *= step * weights["scale"][None]
     else:
         y = attention.product("ri,io->ro", rows, kernel)
     if "bias" in weights:
         y += weights["bias"][None]
     return y.reshape(*x.shape[:-1], -1)
+
+
+def project_logits(x: Array, head: Mapping[str, Any]) -> Array:
+    """`project`, for an output projection that `Weights.head` may have taken apart."""
+    if "channels" not in head:
+        return project(x, head)
+    mean, spread, loud = (head["channels"][name] for name in ("mean", "spread", "loud"))
+    exact = project(x[..., loud], {"kernel": head["loud_kernel"]})
+    return project(x * spread[None, None], head) + exact + project(x, {"kernel": mean[:, None]})
 
 
 class Block(nn.Module):

@@ -96,7 +96,9 @@ class Checkpoint:
         # A complete earlier download needs neither the network nor a progress bar.
         with contextlib.suppress(OSError, ValueError):
             cached = pathlib.Path(fetch(local_files_only=True))
-            if all((cached / name).is_file() for name in ("config.json", "tokenizer.json", _WEIGHTS)):
+            if all(
+                (cached / name).is_file() for name in ("config.json", "tokenizer.json", _WEIGHTS)
+            ):
                 return cached
         try:
             return pathlib.Path(fetch())

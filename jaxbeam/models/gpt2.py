@@ -47,13 +47,14 @@ def parameters(config: Config, arch: Architecture, weights: Weights) -> dict[str
             "down": dense("mlp.c_proj", arch.hidden, width),
         }
 
+    norm = weights.norm(f"{root}ln_f", width, bias=True)
     head = f"{root}wte" if config.get("tie_word_embeddings", True) else "lm_head"
     return {
         "embedding": weights.embedding(f"{root}wte", arch.vocab_size, width),
-        "head": weights.dense(width, [(head, arch.vocab_size)]),
+        "head": weights.head(head, arch.vocab_size, norm),
         "decoder": {
             "positions": weights.array(f"{root}wpe.weight", config.get("n_positions", 1024), width),
-            "norm": weights.norm(f"{root}ln_f", width, bias=True),
+            "norm": norm,
             **{f"layer_{i}": layer(f"{root}h.{i}") for i in range(arch.layers)},
         },
     }

@@ -78,12 +78,13 @@ def parameters(config: Config, arch: Architecture, weights: Weights) -> dict[str
             "down": dense("mlp", arch.hidden, down=width),
         }
 
+    norm = weights.norm("model.norm", width)
     head = "model.embed_tokens" if config.get("tie_word_embeddings", False) else "lm_head"
     return {
         "embedding": weights.embedding("model.embed_tokens", arch.vocab_size, width),
-        "head": weights.dense(width, [(head, arch.vocab_size)]),
+        "head": weights.head(head, arch.vocab_size, norm),
         "decoder": {
-            "norm": weights.norm("model.norm", width),
+            "norm": norm,
             **{f"layer_{i}": layer(f"model.layers.{i}") for i in range(arch.layers)},
         },
     }

@@ -80,9 +80,10 @@ def parameters(config: Config, arch: Architecture, weights: Weights) -> dict[str
 
     # transformers 5 saves every T5 as tied, and keeps the head of those that are not.
     own_head = weights.has("lm_head.weight") or not config.get("tie_word_embeddings", True)
+    norm = weights.norm("decoder.final_layer_norm", width)
     return {
         "embedding": weights.embedding("shared", arch.vocab_size, width),
-        "head": weights.dense(width, [("lm_head" if own_head else "shared", arch.vocab_size)]),
+        "head": weights.head("lm_head" if own_head else "shared", arch.vocab_size, norm),
         "encoder": stack("encoder", arch.encoder_layers),
         "decoder": stack("decoder", arch.layers),
     }

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -10,7 +11,7 @@ from jaxbeam.core.kv_cache import KVCache, SourceCache
 from jaxbeam.core.model import Model, Output, Prompt, Traits, spread_logits
 from jaxbeam.core.pytree import PyTree, static
 from jaxbeam.models.architecture import Architecture
-from jaxbeam.models.blocks import Decoder, Encoder, project
+from jaxbeam.models.blocks import Decoder, Encoder, project_logits
 
 
 class Cache(PyTree):
@@ -36,7 +37,8 @@ class Transformer(Model):
         self, prompt: Prompt, source: Prompt | None, max_length: int
     ) -> tuple[Output | None, Cache]:
         arch, (batch, length) = self.arch, prompt.tokens.shape
-        sizes = {"heads": arch.key_heads, "depth": arch.depth, "layers": arch.layers}
+        sizes: Any = {"heads": arch.key_heads, "depth": arch.depth, "layers": arch.layers}
+        sizes["dtype"] = self.params["embedding"].dtype
         cache = Cache(KVCache.create(batch=batch, length=length, window=arch.window, **sizes))
         if source is None:
             output, cache = self._decode(prompt.tokens, cache, only=prompt.lengths[:, None] - 1)
@@ -47,6 +49,7 @@ class Transformer(Model):
         sources: Any = Decoder(arch).apply(
             {"params": self.params["decoder"]}, encoded, method="read_source"
         )
+        sources = jax.tree.map(lambda x: x.astype(sizes["dtype"]), sources)
         return None, cache.replace(sources=sources, source_mask=source.mask)
 
     def step(self, tokens: Array, cache: Cache) -> tuple[Output, Cache]:
@@ -56,7 +59,10 @@ class Transformer(Model):
         return SHARED
 
     def with_shortlist(self, ids: Array) -> Model:
-        head = {name: x.at[..., ids].get(mode="clip") for name, x in self.params["head"].items()}
+        head = {
+            name: x if name == "channels" else x.at[..., ids].get(mode="clip")
+            for name, x in self.params["head"].items()
+        }
         return self.replace(params=self.params | {"head": head}, shortlist=ids)
 
     def __repr__(self) -> str:
@@ -72,7 +78,7 @@ class Transformer(Model):
         inputs = (self._embed(tokens), cache.past, cache.sources, cache.source_mask, only)
         decoded: Any = Decoder(self.arch).apply({"params": self.params["decoder"]}, *inputs)
         hidden, past, extras = decoded
-        logits = project(hidden, self.params["head"])
+        logits = project_logits(hidden, self.params["head"])
         if self.shortlist is not None:
             logits = spread_logits(logits, self.shortlist, self.arch.vocab_size)
         return Output(logits, extras), cache.replace(past=past)

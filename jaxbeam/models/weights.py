@@ -1,6 +1,6 @@
 """Reads tensors one at a time into the layout and dtype in which they run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,8 @@ from jaxbeam.models.checkpoint import Checkpoint
 
 DTYPES = ("float32", "bfloat16", "int8")
 _ROWS_AT_ONCE = 128
+_LOUD_CHANNELS = 8
+_TINY = np.float32(1e-20)
 
 
 class Weights:
@@ -47,34 +49,62 @@ class Weights:
     ) -> dict[str, Array]:
         """Joins the layers `parts`, each a name and its number of outputs, into one product.
 
-        The kernel is [inputs, outputs], which is by far the fastest layout on a CPU. Checkpoints
-        store the transpose, unless `inputs_first`.
+        Checkpoints store a layer as [outputs, inputs], unless `inputs_first`.
         """
-        kernel = _aligned((inputs, sum(size for _, size in parts)), jnp.dtype(self._dtype))
-        scales, column = [], 0
-        for name, size in parts:
-            stored = self._checkpoint.tensor(
-                f"{name}.weight", (inputs, size) if inputs_first else (size, inputs)
-            )
-            by_output = stored.T if inputs_first else stored
-            # In pieces that stay in the processor's cache, and make no large temporary.
-            for piece in np.array_split(by_output, -(-size // _ROWS_AT_ONCE)):
-                if self._dtype == "int8":
-                    piece = piece.astype(np.float32)
-                    scales.append(np.maximum(np.abs(piece).max(1), np.float32(1e-30)) / 127)
-                    piece = np.rint(piece / scales[-1][:, None])
-                kernel[:, column : column + len(piece)] = piece.T
-                column += len(piece)
-        weights: dict[str, Any] = {"kernel": kernel} | (
-            {"scale": np.concatenate(scales)} if scales else {}
-        )
+
+        def by_output(name: str, size: int) -> np.ndarray:
+            if inputs_first:
+                return self._checkpoint.tensor(f"{name}.weight", (inputs, size)).T
+            return self._checkpoint.tensor(f"{name}.weight", (size, inputs))
+
+        pieces = (piece for part in parts for piece in _pieces(by_output(*part)))
+        weights = self._kernel(pieces, (inputs, sum(size for _, size in parts)))
         if bias:
             biases = [self._checkpoint.tensor(f"{name}.bias", (size,)) for name, size in parts]
             weights["bias"] = np.concatenate(biases).astype(np.float32)
         return jax.device_put(weights)
 
+    def head(self, name: str, vocab_size: int, final_norm: dict[str, Array]) -> dict[str, Any]:
+        """Reads the output projection, which follows `final_norm`.
 
-def _aligned(shape: tuple[int, int], dtype: Any) -> np.ndarray:
+        Its input channels differ so much that plain int8 changes most of GPT-2's predictions. So
+        each channel's weights are standardised first, and the loudest channels stay in float32.
+        """
+        loudness = np.abs(np.asarray(final_norm["scale"]))
+        if self._dtype != "int8":
+            return self.dense(len(loudness), [(name, vocab_size)])
+        stored = self._checkpoint.tensor(f"{name}.weight", (vocab_size, len(loudness)))
+        mean = stored.mean(0, dtype=np.float32)
+        spread = (
+            np.sqrt(sum(((x - mean) ** 2).sum(0) for x in _pieces(stored)) / vocab_size) + _TINY
+        )
+        loud = np.argsort(-loudness)[:_LOUD_CHANNELS].astype(np.int32)
+        weights = self._kernel(((x - mean) / spread for x in _pieces(stored)), stored.T.shape)
+        weights["loud_kernel"] = np.ascontiguousarray((stored[:, loud] - mean[loud]).T, np.float32)
+        spread[loud] = 0
+        return jax.device_put(
+            weights | {"channels": {"mean": mean, "spread": spread, "loud": loud}}
+        )
+
+    def _kernel(self, pieces: Iterable[np.ndarray], shape: tuple[int, ...]) -> dict[str, Any]:
+        """Builds a kernel [inputs, outputs], which is by far the fastest layout on a CPU."""
+        kernel, scales, column = _aligned(shape, jnp.dtype(self._dtype)), [], 0
+        for piece in pieces:
+            if self._dtype == "int8":
+                piece = piece.astype(np.float32)
+                scales.append((np.abs(piece).max(1) + _TINY) / 127)
+                piece = np.rint(piece / scales[-1][:, None])
+            kernel[:, column : column + len(piece)] = piece.T
+            column += len(piece)
+        return {"kernel": kernel} | ({"scale": np.concatenate(scales)} if scales else {})
+
+
+def _pieces(by_output: np.ndarray) -> list[np.ndarray]:
+    """Splits a matrix into views that fit the processor's cache, and make no large temporary."""
+    return np.array_split(by_output, -(-len(by_output) // _ROWS_AT_ONCE))
+
+
+def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """Returns an empty array that JAX's CPU client can adopt without a copy."""
     size = shape[0] * shape[1] * np.dtype(dtype).itemsize
     memory = np.empty(size + 64, np.uint8)

@@ -8,7 +8,15 @@ from jax import Array
 
 from jaxbeam.core import cache as caches
 from jaxbeam.core.arrays import NO_TOKEN, count, repeat, take, while_loop
-from jaxbeam.core.model import Model, Output, Prefill, as_arrays, checked_step, real_logits
+from jaxbeam.core.model import (
+    Model,
+    Output,
+    Prefill,
+    as_arrays,
+    checked_step,
+    is_debugging,
+    real_logits,
+)
 from jaxbeam.core.result import SearchTree
 from jaxbeam.search.state import Request, Search, State
 from jaxbeam.search.step import advance
@@ -136,7 +144,7 @@ def _output_form(model: Model, tokens: Array, cache: Any) -> Output:
     def call(tokens: Array, cache: Any) -> Output:
         return checked_step(model, tokens, cache)[0]
 
-    if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+    if is_debugging():
         return call(tokens, cache)  # A closure that is being debugged may not take tracers.
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(call, tokens, cache))
 

@@ -1,0 +1,1 @@
+"""jaxbeam beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,178 @@
+"""Times jaxbeam beside CTranslate2, transformers and axlearn's loop, and prints Markdown tables.
+
+Each measurement is a process of its own, and only one runs at a time.
+"""
+
+import argparse
+import json
+import os
+import pathlib
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+from importlib import metadata
+
+import numpy as np
+
+from benchmarks import report, workloads
+
+CHECKPOINTS = {"gpt2": "openai-community/gpt2", "t5": "google-t5/t5-small"}
+SEARCH_ALONE = [(32000, 1, 4), (32000, 8, 4), (50257, 8, 8), (128000, 1, 16), (128000, 16, 4)]
+
+
+def systems(dtype):
+    """Maps each column to its worker module and job. `dtype` is that of the unquantised ones."""
+    return {
+        "CTranslate2": ("peers", {"system": "CTranslate2", "dtype": dtype}),
+        "jaxbeam": ("ours", {"system": "jaxbeam", "dtype": dtype}),
+        "jaxbeam baked": ("ours", {"system": "jaxbeam", "dtype": dtype, "baked": True}),
+        "CTranslate2 int8": ("peers", {"system": "CTranslate2", "dtype": "int8"}),
+        "jaxbeam int8": ("ours", {"system": "jaxbeam", "dtype": "int8"}),
+        "jaxbeam int8 baked": ("ours", {"system": "jaxbeam", "dtype": "int8", "baked": True}),
+        "transformers": ("peers", {"system": "transformers", "dtype": dtype, "repeats": 1}),
+        "axlearn": ("ours", {"system": "axlearn", "dtype": dtype}),
+        "jaxbeam closure": ("ours", {"system": "closure", "dtype": dtype}),
+    }
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add, names = parser.add_argument, [*workloads.GPT2, "corpus", "search alone"]
+    add(
+        "--peers-python",
+        default=sys.executable,
+        help="a Python with ctranslate2, transformers and torch",
+    )
+    add("--random-weights", action="store_true", help="real shapes, random values and no network")
+    add("--sources", type=pathlib.Path, help="English sentences for the corpus; else random ids")
+    add("--references", type=pathlib.Path, help="their German translations, for BLEU")
+    add("--workloads", nargs="+", choices=names, default=names)
+    add("--systems", nargs="+", choices=list(systems(None)), default=list(systems(None)))
+    add("--dtype", choices=["float32", "bfloat16"], default="float32")
+    add("--repeats", type=int, default=2, help="timed calls, of which the fastest counts")
+    add("--chart", type=pathlib.Path, help="where to draw the chart")
+    add("--json", type=pathlib.Path, help="where to save every measurement")
+    return parser.parse_args()
+
+
+def work(arguments, module, job):
+    python = arguments.peers_python if module == "peers" else sys.executable
+    done = subprocess.run(
+        [python, "-m", f"benchmarks.{module}"],
+        input=json.dumps(job),
+        capture_output=True,
+        text=True,
+        cwd=pathlib.Path(__file__).parents[1],
+    )
+    if done.returncode:
+        sys.exit(f"{job['system']} failed:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def first_lines(path):
+    return path.read_text(encoding="utf-8-sig").splitlines()[: workloads.CORPUS_SENTENCES]
+
+
+def tokenizer():
+    from jaxbeam.models.checkpoint import Checkpoint
+    from jaxbeam.text.tokenizer import Tokenizer
+
+    return Tokenizer(Checkpoint(CHECKPOINTS["t5"]))
+
+
+def inputs(arguments, name):
+    if name in workloads.GPT2:
+        batch, beams, length, limit = workloads.GPT2[name]
+        prompts = workloads.random_prompts(batch, length)
+        return {
+            "kind": "gpt2",
+            "prompts": prompts,
+            "beams": beams,
+            "limit": limit,
+            "minimum": limit,
+        }
+    job = {"kind": "t5", "beams": workloads.CORPUS_BEAMS}
+    if arguments.random_weights or not arguments.sources:
+        # Nothing would end such outputs, so all get the length of an average translation.
+        lengths = np.random.default_rng(0).integers(12, 60, workloads.CORPUS_SENTENCES)
+        rows = workloads.random_prompts(len(lengths), 60)
+        return job | {
+            "prompts": [row[:n] for row, n in zip(rows, lengths, strict=True)],
+            "limit": 40,
+            "minimum": 40,
+        }
+    encode = tokenizer().encode
+    prompts = [encode(workloads.TASK_PREFIX + line) for line in first_lines(arguments.sources)]
+    return job | {"prompts": prompts, "limit": workloads.CORPUS_LIMIT, "minimum": 0}
+
+
+def add_bleu(arguments, runs):
+    import sacrebleu
+
+    decode = tokenizer().decode
+    for run in runs.values():
+        texts = list(map(decode, run["tokens"]))
+        run["bleu"] = sacrebleu.corpus_bleu(texts, [first_lines(arguments.references)]).score
+
+
+def compare(arguments, name, folder, versions):
+    job = inputs(arguments, name)
+    job["folder"] = f"{folder}/{job['kind']}"
+    if not os.path.exists(job["folder"]):
+        source = None if arguments.random_weights else CHECKPOINTS[job["kind"]]
+        prepare = {
+            "system": "prepare",
+            "kind": job["kind"],
+            "name": source,
+            "folder": job["folder"],
+        }
+        versions |= work(arguments, "peers", prepare)["versions"]
+    runs = {}
+    for system in arguments.systems:
+        module, settings = systems(arguments.dtype)[system]
+        if settings["system"] in ("axlearn", "closure") and name in ("corpus", "greedy"):
+            continue
+        scratch = {"scratch": True} if system == "jaxbeam" and name in report.HEADLINE else {}
+        runs[system] = work(
+            arguments, module, {"repeats": arguments.repeats} | job | settings | scratch
+        )
+        print(f"{name}, {system}: {runs[system]['seconds']:.2f} s", file=sys.stderr)
+    if name == "corpus" and arguments.references and not job["minimum"]:
+        add_bleu(arguments, runs)
+    return runs
+
+
+def main():
+    arguments = parse_arguments()
+    versions = {name: metadata.version(name) for name in ("jax", "flax")}
+    with tempfile.TemporaryDirectory() as folder:
+        results = {
+            name: compare(arguments, name, folder, versions)
+            for name in arguments.workloads
+            if name != "search alone"
+        }
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results))
+    print(f"{os.cpu_count()} cores, {platform.machine()}; {versions}\n")
+    if results:
+        report.print_tables(results)
+    if arguments.chart:
+        report.draw(results, arguments.chart)
+    if "search alone" in arguments.workloads:
+        rows, ratios = [], []
+        for vocab, batch, beams in SEARCH_ALONE:
+            run = work(
+                arguments,
+                "ours",
+                {"system": "search alone", "vocab": vocab, "batch": batch, "beams": beams},
+            )
+            ratios.append(run["axlearn"] / run["jaxbeam"])
+            times = [f"{1000 * run[name]:.1f}" for name in ("axlearn", "jaxbeam")]
+            rows.append([f"{vocab}, {batch}, {beams}", *times, f"{ratios[-1]:.1f}×", run["same"]])
+        rows.append(["geometric mean", "", "", f"{statistics.geometric_mean(ratios):.1f}×", ""])
+        report.print_table(["V, B, K", "axlearn, ms", "jaxbeam, ms", "ratio", "same tokens"], rows)
+
+
+main()
