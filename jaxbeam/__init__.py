@@ -12,7 +12,7 @@ _HOMES = {
     "api.closures": ["from_closure", "from_function"],
     "api.ensemble": ["ensemble"],
     "api.options": ["Options"],
-    "api.plan": ["Update"],
+    "api.streaming": ["Update"],
     "api.searches": ["alternatives", "beam_search", "greedy", "sample", "score"],
     "api.stepping": ["backtrack", "beam_step"],
     "axlearn.decoder": ["DecodingLayer"],
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from jaxbeam.api.closures import from_function as from_function
     from jaxbeam.api.ensemble import ensemble as ensemble
     from jaxbeam.api.options import Options as Options
-    from jaxbeam.api.plan import Update as Update
+    from jaxbeam.api.streaming import Update as Update
     from jaxbeam.api.searches import alternatives as alternatives
     from jaxbeam.api.searches import beam_search as beam_search
     from jaxbeam.api.searches import greedy as greedy

@@ -1,5 +1,7 @@
 """Tiny models whose every probability is known, and plain searches to compare with."""
 
+import collections
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -18,7 +20,7 @@ def log_softmax(x):
 
 
 def table_step(tables, ids, cache):
-    by_token, by_position, by_state = tables
+    by_token, by_position, by_state = map(jnp.asarray, tables)
     state = (cache["state"] * 31 + ids[:, 0] + 1) % len(by_state)
     logits = by_token[ids[:, 0]] + by_position[cache["position"]] + by_state[state]
     return logits, {"state": state, "position": cache["position"] + 1}
@@ -122,3 +124,38 @@ def row(result, index):
 
 def contains(tokens, phrase):
     return any(list(tokens[i : i + len(phrase)]) == list(phrase) for i in range(len(tokens)))
+
+
+@contextlib.contextmanager
+def with_x64():
+    jax.config.update("jax_enable_x64", True)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_x64", False)
+
+
+def assert_frequencies(draws, probabilities):
+    """No outcome's count lies in a tail of its binomial distribution that is under 1e-5."""
+    counts, k = collections.Counter(draws), np.arange(len(draws) + 1)
+    ways = np.append(0, np.log(k[:0:-1] / k[1:]).cumsum())  # log of n choose k
+    assert counts.keys() <= {outcome for outcome, p in probabilities.items() if p > 0}
+    for outcome, p in probabilities.items():
+        if 0 < p < 1:
+            count, chances = counts[outcome], np.exp(ways + k * np.log(p) + k[::-1] * np.log1p(-p))
+            assert min(chances[: count + 1].sum(), chances[count:].sum()) > 1e-5, (
+                outcome,
+                count,
+                p,
+            )
+
+
+def assert_ranked(result, expected, example=0):
+    """`expected` lists (tokens, score) pairs, best first."""
+    assert result.to_lists()[example] == [list(tokens) for tokens, _ in expected]
+    scores = [score for _, score in expected]
+    np.testing.assert_allclose(np.asarray(result.scores)[example, : len(scores)], scores, atol=1e-4)
+
+
+def ranking(scores):
+    return sorted(scores.items(), key=lambda entry: -entry[1])

@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax.sharding import AxisType, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxbeam.core.model import as_arrays, is_debugging
 
@@ -22,15 +22,28 @@ def compiled(fn: Callable[..., Out], donate: tuple[int, ...] = ()) -> Callable[.
     """
 
     @functools.lru_cache(maxsize=32)
-    def program(structure: Any) -> Callable[..., Out]:
-        return jax.jit(functools.wraps(fn)(lambda *args: fn(*args)), donate_argnums=donate)
+    def program(structures: tuple[Any, ...]) -> Callable[..., Out]:
+        return _jit_on_leaves(fn, structures, donate)
 
     def call(*args: Any) -> Out:
         if is_debugging():
             return fn(*as_arrays(args))
-        return program(jax.tree.structure(args))(*args)
+        leaves, structures = zip(*map(jax.tree.flatten, args), strict=True)
+        return program(structures)(*leaves)
 
     return call
+
+
+def _jit_on_leaves(
+    fn: Callable[..., Any], structures: tuple[Any, ...], donate: Sequence[int]
+) -> Any:
+    """Keeps the arguments' structures, which hold the closures, out of JAX's own caches."""
+
+    def on_leaves(*leaves: list[Any]) -> Any:
+        return fn(*map(jax.tree.unflatten, structures, leaves))
+
+    on_leaves.__name__ = getattr(fn, "__name__", "baked")
+    return jax.jit(on_leaves, donate_argnums=donate)
 
 
 def loop_mode(loop: str) -> contextlib.AbstractContextManager[Any]:
@@ -65,18 +78,19 @@ def baked(fn: Callable[..., Out], donate: tuple[int, ...] = ()) -> Callable[...,
     compiled_plainly = compiled(fn, donate)
 
     @functools.lru_cache(maxsize=8)
-    def program(weights: _Weights, structure: Any, types: tuple[Any, ...]) -> Callable[..., Out]:
-        args = structure.unflatten([jax.ShapeDtypeStruct(t.shape, t.dtype) for t in types])
+    def program(weights: _Weights, structures: tuple[Any, ...], types: tuple[Any, ...]) -> Any:
+        shapes = [[jax.ShapeDtypeStruct(t.shape, t.dtype) for t in part] for part in types]
         with_model = functools.partial(fn, weights.model)
+        jitted = _jit_on_leaves(with_model, structures, [index - 1 for index in donate])
         with _embedding_constants():
-            jitted = jax.jit(with_model, donate_argnums=[index - 1 for index in donate])
-            return jitted.lower(*args).compile()
+            return jitted.lower(*shapes).compile()
 
     def call(model: Any, *args: Any) -> Out:
         if not is_local((model, args)) or is_debugging():
             return compiled_plainly(model, *args)
-        leaves, structure = jax.tree.flatten(args)
-        return program(_Weights(model), structure, tuple(map(jax.typeof, leaves)))(*args)
+        leaves, structures = zip(*map(jax.tree.flatten, args), strict=True)
+        types = tuple(tuple(map(jax.typeof, part)) for part in leaves)
+        return program(_Weights(model), structures, types)(*leaves)
 
     return call
 
@@ -110,14 +124,31 @@ def is_local(tree: Any) -> bool:
 
 
 def with_automatic_axes(fn: Callable[..., Out], *args: Any, batch_like: jax.Array) -> Out:
-    """Calls `fn`, leaving any explicit mesh axes to the compiler.
+    """Calls `fn` inside `jit`, leaving any explicit mesh axes to the compiler.
 
     Its outputs lead with the batch axis, and come back sharded along it like `batch_like`.
     """
-    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args)]
-    explicit = [mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types]
-    if not explicit:
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
+    mesh = next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
+    if mesh is None:
         return fn(*args)
     batch_axis = PartitionSpec(*jax.typeof(batch_like).sharding.spec[:1])
-    with jax.sharding.use_abstract_mesh(explicit[0]):
+    with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(fn, out_sharding=batch_axis)(*args)
+
+
+def on_automatic_mesh(
+    tree: Out,
+) -> tuple[Out, Callable[[], contextlib.AbstractContextManager[Any]]]:
+    """The same outside `jit`: returns `tree` on a mesh without explicit axes, and its context."""
+    meshes = []
+
+    def move(leaf: Any) -> Any:
+        if AxisType.Explicit not in jax.typeof(leaf).sharding.mesh.axis_types:
+            return leaf
+        old = leaf.sharding.mesh
+        meshes.append(Mesh(old.devices, old.axis_names, (AxisType.Auto,) * len(old.axis_names)))
+        return jax.device_put(leaf, NamedSharding(meshes[-1], leaf.sharding.spec))
+
+    moved = jax.tree.map(move, tree)
+    return moved, functools.partial(jax.set_mesh, meshes[0]) if meshes else contextlib.nullcontext

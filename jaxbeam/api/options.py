@@ -136,7 +136,7 @@ def make_plan(
         raise ValueError(
             f"shortlist must be one non-empty list of ids, got shape {shortlist.shape}."
         )
-    return Plan(model, search, request, shortlist, options.batch_size, options.loop)
+    return Plan(model, search, request, prompt, shortlist, options.batch_size, options.loop)
 
 
 def checked_model(model: Any) -> Model:

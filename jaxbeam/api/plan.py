@@ -2,14 +2,22 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxbeam.api import programs, queue
-from jaxbeam.api.compilation import compiled, is_local, is_tracing, loop_mode, with_automatic_axes
+from jaxbeam.api.compilation import (
+    compiled,
+    is_local,
+    is_tracing,
+    loop_mode,
+    on_automatic_mesh,
+    with_automatic_axes,
+)
+from jaxbeam.api.prompts import fit_attention
+from jaxbeam.api.streaming import Update, updates
 from jaxbeam.core import cache, checks
 from jaxbeam.core.model import Model
 from jaxbeam.core.result import Result
@@ -18,25 +26,13 @@ from jaxbeam.search.state import Request, Search, State
 
 
 @dataclasses.dataclass(frozen=True)
-class Update:
-    """News from a streaming search.
-
-    Attributes:
-        tokens: For each example, the tokens that its best result has gained. They are final.
-        result: In the last update, what the search returns without streaming.
-    """
-
-    tokens: list[list[int]]
-    result: Result | None = None
-
-
-@dataclasses.dataclass(frozen=True)
 class Plan:
-    """A model, the settings and the examples, ready to run."""
+    """A model, the settings and the examples, ready to run. `prompt` is as the caller gave it."""
 
     model: Model
     search: Search
     request: Request
+    prompt: Any
     shortlist: Array | None = None
     batch_size: int | None = None
     loop: str = "lax"
@@ -47,52 +43,49 @@ class Plan:
     def run(self) -> Result:
         """Runs the search to its end."""
         with loop_mode(self.loop):
-            model = self._model()
-            if not self._is_local():
-                if self.batch_size is not None:
-                    raise ValueError("batch_size works only outside jit, and on one device.")
-                result, vocabulary = _run_whole(model, self.search, self.request)
-                self._check(vocabulary.shape[-1])
-                return result
-            places = queue.places(model, self.search, self.request, self.batch_size)
-            if places is not None:
-                return queue.run(model, self.search, self.request, places)
-            state = programs.run_to_end(model, self.search, self.start(model))
-            return programs.finish(self.search, state.replace(cache=None))
+            return fit_attention(self._run(self._model()), self.model.traits, self.prompt)
 
     def stream(self) -> Iterator[Update]:
         """Runs the search one step at a time, for as long as the caller asks for updates."""
         if self.batch_size is not None or is_tracing():
             raise ValueError("Streaming works only outside jit, and without batch_size.")
-        with loop_mode(self.loop):
-            model = self._model()
-            state = self.start(model)
-        return self._updates(model, state)
+        (model, search, request), mesh = on_automatic_mesh(
+            (self._model(), self.search, self.request)
+        )
+        with loop_mode(self.loop), mesh():
+            inner = updates(model, search, self._start(model, search, request))
 
-    def start(self, model: Model) -> State:
+        def next_update() -> Update | None:
+            # Entered anew each time, because the caller's code runs between updates.
+            with loop_mode(self.loop), mesh():
+                update = next(inner, None)
+                if update is None or update.result is None:
+                    return update
+                return Update(
+                    update.tokens, fit_attention(update.result, model.traits, self.prompt)
+                )
+
+        return (update for update in iter(next_update, None))
+
+    def _run(self, model: Model) -> Result:
+        search, request = self.search, self.request
+        if is_tracing() or not is_local((model, search, request)):
+            if self.batch_size is not None:
+                raise ValueError("batch_size works only outside jit, and on one device.")
+            result, vocabulary = _run_whole(model, search, request)
+            self._check(vocabulary.shape[-1])
+            return result
+        if (places := queue.places(model, search, request, self.batch_size)) is not None:
+            return queue.run(model, search, request, places)
+        state = self._start(model, search, request)
+        return programs.finish(search, programs.run_to_end(model, search, state))
+
+    def _start(self, model: Model, search: Search, request: Request) -> State:
         """Reads the prompts, and checks what could not be checked before the model ran."""
-        state = programs.start(model, self.search, self.request)
+        state = programs.start(model, search, request)
         if model.traits.vocab_size is None:
             self._check(state.vocab_size)
         return state
-
-    def _updates(self, model: Model, state: State) -> Iterator[Update]:
-        sent = np.zeros(len(self.request.example), int)
-        while True:
-            with loop_mode(self.loop):
-                tokens, lengths, done, full = jax.device_get(programs.progress(self.search, state))
-                news = [row[a:b].tolist() for row, a, b in zip(tokens, sent, lengths, strict=True)]
-                sent = np.maximum(sent, lengths)
-                result = programs.finish(self.search, state.replace(cache=None)) if done else None
-            if done or any(news):
-                yield Update(news, result)
-            if done:
-                return
-            with loop_mode(self.loop):
-                state = programs.run(model, self.search, programs.grow(state) if full else state, 1)
-
-    def _is_local(self) -> bool:
-        return not is_tracing() and is_local((self.model, self.search, self.request))
 
     def _model(self) -> Model:
         if self.shortlist is None:

@@ -1,17 +1,17 @@
 """The loop's parts as compiled programs, between which the host can adjust a paused search."""
 
 import numpy as np
-from jax import Array
 
 from jaxbeam.api.compilation import baked, compiled
 from jaxbeam.core import cache
 from jaxbeam.core.model import Model
+from jaxbeam.core.result import Result
 from jaxbeam.search import loop, trace_back
 from jaxbeam.search.state import Search, State
 
 start = compiled(loop.start)
 grow = compiled(loop.grow)
-finish = compiled(trace_back.finish)
+_finish = compiled(trace_back.finish)
 _run = compiled(loop.run, donate=(2,))
 _run_baked = baked(loop.run, donate=(2,))
 
@@ -40,7 +40,6 @@ def run_to_end(
         state = grow(state)
 
 
-@compiled
-def progress(search: Search, state: State) -> tuple[Array, Array, Array, Array]:
-    """Returns the settled tokens, their number, whether all is done, and whether the cache is full."""
-    return *trace_back.settled(search, state), state.done.all(), loop.is_full(state)
+def finish(search: Search, state: State) -> Result:
+    """Returns the result so far. The cache is left out, so that its size compiles nothing."""
+    return _finish(search, state.replace(cache=None))

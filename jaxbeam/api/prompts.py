@@ -5,11 +5,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from jaxbeam.api.compilation import with_automatic_axes
 from jaxbeam.core import checks
-from jaxbeam.core.arrays import NO_TOKEN, arange, count
+from jaxbeam.core.arrays import NO_TOKEN, arange
 from jaxbeam.core.model import Prompt, Traits
+from jaxbeam.core.result import Result
 from jaxbeam.search.state import Request
 
 
@@ -75,6 +77,19 @@ def as_request(
     return Request(own, source, np.arange(batch, dtype=np.int32), key)  # type: ignore[arg-type]
 
 
+def fit_attention(result: Result, traits: Traits, prompt: Any) -> Result:
+    """Gives attention one column per column of the caller's source, whatever it was padded to."""
+    if not traits.rebatchable or "attention" not in result.extras:
+        return result
+    width = prompt.shape[1] if hasattr(prompt, "shape") else max(map(len, prompt))
+    attention = result.extras["attention"]
+    widths = [(0, 0, 0)] * 3 + [(0, width - attention.shape[-1], 0)]
+    return result.replace(
+        extras=result.extras | {"attention": lax.pad(attention, np.float32(0), widths)},
+        live=result.live and fit_attention(result.live, traits, prompt),
+    )
+
+
 def _check_context(traits: Traits, prompt: Prompt, new_tokens: Any) -> None:
     if traits.max_length is None:
         return
@@ -103,12 +118,20 @@ def example_keys(key: Array, prompt: Prompt) -> Array:
 
     Equal prompts are numbered, and so still get different draws.
     """
-    if key.ndim:
-        return key
+    return (
+        key
+        if key.ndim
+        else with_automatic_axes(_derive_keys, key, prompt, batch_like=prompt.tokens)
+    )
+
+
+def _derive_keys(key: Array, prompt: Prompt) -> Array:
     mixed = prompt.tokens.astype(jnp.uint32) * np.uint32(0x9E3779B1)
     mixed += (arange(mixed.shape[1], 2).astype(jnp.uint32) + 1) * np.uint32(0x85EBCA77)
     mixed = (mixed ^ (mixed >> 15)) * np.uint32(0x2C1B3C6D)
     digest = jnp.where(prompt.mask, mixed ^ (mixed >> 13), 0).sum(1, dtype=jnp.uint32)
-    earlier = jnp.tri(len(digest), k=-1, dtype=jnp.bool_)
-    copy = count((digest[:, None] == digest[None]) & earlier)
+    ranks = arange(len(digest))
+    ordered, order = lax.sort_key_val(digest, ranks)
+    first_equal = lax.cummax(jnp.where(ordered == jnp.roll(ordered, 1), 0, ranks))
+    _, copy = lax.sort_key_val(order, ranks - first_equal)
     return jax.vmap(lambda a, b: jax.random.fold_in(jax.random.fold_in(key, a), b))(digest, copy)

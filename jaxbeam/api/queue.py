@@ -91,7 +91,7 @@ def _decode(
         pause_at = size - group if len(waiting) else smaller(len(owner))
         state = programs.run_to_end(model, search, state, pause_at + 1, bake)
         finished = np.asarray(state.done) & (owner >= 0)
-        result = jax.device_get(programs.finish(search, state.replace(cache=None)))
+        result = jax.device_get(programs.finish(search, state))
         yield owner[finished], jax.tree.map(operator.itemgetter(finished), result)
         owner[finished] = -1
         if not len(waiting) and (owner >= 0).any():

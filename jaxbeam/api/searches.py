@@ -9,8 +9,9 @@ from jax import Array
 
 from jaxbeam.api.compilation import compiled, with_automatic_axes
 from jaxbeam.api.options import as_eos_ids, checked_model, make_plan
-from jaxbeam.api.plan import Plan, Update
-from jaxbeam.api.prompts import as_prompt, as_request
+from jaxbeam.api.plan import Plan
+from jaxbeam.api.streaming import Update
+from jaxbeam.api.prompts import as_prompt, as_request, fit_attention
 from jaxbeam.core import checks
 from jaxbeam.core.arrays import NO_TOKEN
 from jaxbeam.core.brevity import BrevityPenaltyFn, brevity_penalty_fn
@@ -223,7 +224,7 @@ def score(
     padding = np.int32(traits.pad_id if pad_id is None else pad_id)
     result, vocabulary = _score(model, request, target, eos_ids, padding)
     checks.Bounds(batch, vocabulary.shape[-1], size, True).check_ids("continuation", target.tokens)
-    return result
+    return fit_attention(result, traits, prompt)
 
 
 @compiled

@@ -70,6 +70,16 @@ def scatter(
     return update(scores, ids, values)
 
 
+def highest(x: Array, k: int) -> tuple[Array, Array]:
+    """`lax.top_k` along the rows of x [B, M]. Ties go to the lower index."""
+    mesh = jax.typeof(x).sharding.mesh
+    if mesh.size <= 1 or mesh.are_all_axes_manual:
+        return lax.top_k(x, k)
+    # XLA would gather every device's rows for top_k, but sorts them where they are.
+    negated, index = lax.sort_key_val(-x, jnp.broadcast_to(arange(x.shape[1], 2), x.shape))
+    return -negated[:, :k], index[:, :k]
+
+
 def while_loop(
     keep_going: Callable[[Tree], Any], body: Callable[[Tree], Tree], start: Tree, *, like: Any
 ) -> Tree:

@@ -40,7 +40,7 @@ class CacheNode(PyTree):
         return True
 
     def can_grow(self) -> bool:
-        """Says whether the node is smaller than the search could need."""
+        """Says whether the node may run out of room, taking one token at a time."""
         return False
 
     def grow(self, factor: int) -> Self:

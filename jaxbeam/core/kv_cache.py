@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxbeam.core import attention
-from jaxbeam.core.arrays import arange, count, repeat, scatter
+from jaxbeam.core.arrays import arange, count, highest, repeat, scatter
 from jaxbeam.core.cache import CacheNode
 from jaxbeam.core.pytree import PyTree, static
 
@@ -77,7 +77,7 @@ class KVCache(CacheNode):
         """Takes free slots for `steps` new tokens per beam."""
         batch, beams, size = self.owned.shape
         owned = self._within_window()
-        free, slots = lax.top_k((~owned.any(1)).astype(jnp.float32), beams * steps)
+        free, slots = highest((~owned.any(1)).astype(jnp.float32), beams * steps)
         slots = jnp.where(free > 0, slots, size)
         new_positions = self.lengths[:, None] + arange(steps, 2)
         by_slot = jnp.tile(new_positions, (1, beams))[:, None]
@@ -136,9 +136,9 @@ class KVCache(CacheNode):
 
     def expand(self, num_beams: int, steps: int) -> Self:
         size = self.owned.shape[-1]
-        most = size + num_beams * min(steps, self.window or steps)
         owned = repeat(self.owned, num_beams, self.owned.ndim - 2)
-        return self.replace(owned=owned, most_slots=most)._resize(size + max(64, 4 * num_beams))
+        spare = max(64, 4 * num_beams) if self.window is None else num_beams * self.window
+        return self.replace(owned=owned, most_slots=size + num_beams * steps)._resize(size + spare)
 
     def reorder(self, parents: Array) -> Self:
         index = parents.reshape((1,) * (self.owned.ndim - 3) + (*parents.shape, 1))
@@ -149,10 +149,10 @@ class KVCache(CacheNode):
         return (count(~self._within_window().any(-2)) >= beams).reshape(-1, batch).all(0)
 
     def can_grow(self) -> bool:
-        return self.owned.shape[-1] < self.most_slots
+        return self.window is None and self.owned.shape[-1] < self.most_slots
 
     def grow(self, factor: int) -> Self:
-        return self._resize(factor * self.owned.shape[-1]) if self.can_grow() else self
+        return self._resize(factor * self.owned.shape[-1])
 
     def _within_window(self) -> Array:
         """Returns `owned` without the slots that the next token can no longer see."""

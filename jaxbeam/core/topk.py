@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbeam.core.arrays import arange, take
+from jaxbeam.core.arrays import arange, highest, take
 
 BLOCK = 128
 
@@ -83,8 +83,8 @@ def _padding(scores: Array, size: int) -> list[tuple[int, int]]:
 
 
 def _log_sum_exp(x: Array, empty: float) -> Array:
-    highest = x.max(-1)
-    shift = jnp.where(highest == -jnp.inf, 0, highest)
+    peak = x.max(-1)
+    shift = jnp.where(peak == -jnp.inf, 0, peak)
     total = shift + jnp.log(jnp.exp(x - shift[..., None]).sum(-1))
     return jnp.where(total == -jnp.inf, empty, total)
 
@@ -104,7 +104,7 @@ def _best_blocks(
     size = _block_size(scores)
     maxima = maxima.reshape(batch, -1)
     # Back in their original order, so that ties between blocks break the right way.
-    blocks = jnp.sort(lax.top_k(maxima, min(k, maxima.shape[1]))[1], axis=1)
+    blocks = jnp.sort(highest(maxima, min(k, maxima.shape[1]))[1], axis=1)
     beams, starts = blocks // blocks_per_beam, blocks % blocks_per_beam * size
     # A short last block is read with part of its neighbour, which saves padding the scores.
     reads = jnp.minimum(starts, scores.shape[-1] - size)
@@ -120,7 +120,7 @@ def _rank_blocks(sums: Array, beams: Array, starts: Array, k: int) -> tuple[Arra
     batch, blocks, size = sums.shape
     missing = max(0, k - blocks * size)
     flat = jnp.pad(sums.reshape(batch, -1), [(0, 0), (0, missing)], constant_values=-jnp.inf)
-    values, index = lax.top_k(flat, k)
+    values, index = highest(flat, k)
     return values, take(beams, index // size), take(starts, index // size) + index % size
 
 

@@ -3,9 +3,9 @@
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxbeam.core.arrays import arange, take, where
+from jaxbeam.core.arrays import arange, highest, take, where
 from jaxbeam.core.brevity import BrevityPenaltyFn
 from jaxbeam.core.pytree import PyTree
 from jaxbeam.core.result import Status
@@ -66,7 +66,7 @@ class Nodes(PyTree):
         key = self.score if key is None else key
         lowest = jnp.finfo(jnp.float32).min
         key = jnp.where(self.has(Status.EMPTY), -jnp.inf, jnp.maximum(key, lowest))
-        return take(self, lax.top_k(key, n)[1])
+        return take(self, highest(key, n)[1])
 
 
 class Frontier(PyTree):

@@ -1,0 +1,184 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import jaxbeam as jb
+from tests import tiny
+from tests.tables import assert_same, recorded, row, with_x64
+
+_, RECORDED = recorded("checkpoints")
+NAMES = [
+    name if name in tiny.CONFIGS else pytest.param(name, marks=pytest.mark.download)
+    for name in RECORDED
+]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_ragged_batches_equal_transformers(tiny_model, name):
+    case = RECORDED[name]
+    if name in tiny.CONFIGS:
+        model = tiny_model(name)
+    else:
+        pipe = jb.Pipeline.load(name)
+        assert list(map(pipe.encode, case["texts"])) == case["prompts"]
+        model = pipe.model
+    result = jb.beam_search(model, case["prompts"], max_new_tokens=case["limit"])
+    assert result.to_lists() == case["beams"]
+    np.testing.assert_allclose(result.scores, case["scores"], atol=1e-3)
+    assert (
+        jb.greedy(model, case["prompts"], max_new_tokens=case["limit"]).to_lists() == case["greedy"]
+    )
+    scored = jb.score(model, case["prompts"], [outputs[0] for outputs in case["beams"]])
+    np.testing.assert_allclose(scored.scores / scored.lengths, result.scores[:, :1], atol=1e-4)
+
+
+def test_attention_is_that_of_teacher_forcing_and_feeds_the_coverage_penalty(tiny_model):
+    model = tiny_model("t5")
+    result = jb.beam_search(
+        model, tiny.PROMPTS, max_new_tokens=6, coverage_penalty=0.3, brevity_penalty=0
+    )
+    attention = np.asarray(result.extras["attention"])
+    assert attention.shape == (3, 4, 6, len(tiny.PROMPTS[0]))
+    forced = jb.score(model, tiny.PROMPTS, [outputs[2] for outputs in result.to_lists()])
+    np.testing.assert_allclose(attention[:, 2], forced.extras["attention"][:, 0], atol=1e-5)
+    for b, prompt in enumerate(tiny.PROMPTS):
+        np.testing.assert_allclose(attention[b, ..., : len(prompt)].sum(-1), 1, atol=1e-5)
+        covered = np.log(np.minimum(attention[b].sum(1)[:, : len(prompt)], 1)).sum(-1)
+        np.testing.assert_allclose(
+            result.scores[b], result.token_log_probs[b].sum(-1) + 0.3 * covered, atol=1e-3
+        )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_a_shortlist_equals_banning_the_rest(tiny_model, dtype):
+    model, ids = tiny_model("gpt2", dtype=dtype), [200, 7, 31, 99]
+    banned = jb.processors.suppress_tokens(sorted(set(range(tiny.VOCAB)) - {*ids, tiny.EOS}))
+    assert_same(
+        jb.greedy(model, tiny.PROMPTS, max_new_tokens=5, shortlist=ids),
+        jb.greedy(model, tiny.PROMPTS, max_new_tokens=5, processors=[banned]),
+        1e-4,
+    )
+    assert model.with_shortlist(np.int32(ids)).params["head"]["kernel"].shape == (tiny.WIDTH, 4)
+
+
+def test_an_attention_window_wraps_around(tiny_model):
+    model = tiny_model("llama", attention_window=3)
+    result = jb.beam_search(model, tiny.PROMPTS, max_new_tokens=30, eos_id=())
+    best = [outputs[0] for outputs in result.to_lists()]
+    assert_same(
+        jb.score(model, tiny.PROMPTS, best).token_log_probs[:, 0],
+        result.token_log_probs[:, 0],
+        1e-3,
+    )
+    # Two layers see five tokens between them, so nothing earlier may count.
+    a, b = np.asarray(
+        jb.score(model, [[9, 8, 2, 3, 4, 5, 6], [7, 7, 2, 3, 4, 5, 6]], [[7], [7]]).scores
+    )
+    assert a == pytest.approx(b, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gated-t5"])
+@pytest.mark.parametrize(("dtype", "error"), [("bfloat16", 0.05), ("int8", 0.1)])
+def test_smaller_dtypes_stay_close(tiny_model, name, dtype, error):
+    best = [outputs[0] for outputs in RECORDED[name]["beams"]]
+    exact, rounded = (
+        jb.score(tiny_model(name, dtype=x), tiny.PROMPTS, best).token_log_probs
+        for x in ("float32", dtype)
+    )
+    assert 0 < np.abs(exact - rounded).mean() < error
+
+
+def test_baked_weights_change_neither_results_nor_global_settings(tiny_model):
+    before = dict(jax.config.values)
+    result = jb.beam_search(tiny_model("gpt2", bake_weights=True), tiny.PROMPTS, max_new_tokens=20)
+    assert result.to_lists() == RECORDED["gpt2"]["beams"]
+    assert jax.config.values == before
+
+
+@pytest.mark.parametrize("name", ["llama3", "t5"])
+def test_with_x64_and_strict_promotion(tiny_model, name):
+    model = tiny_model(name)
+    with with_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        result = jb.beam_search(model, tiny.PROMPTS, max_new_tokens=20)
+        jb.score(model, tiny.PROMPTS, tiny.PROMPTS)
+    assert result.to_lists() == RECORDED[name]["beams"]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "t5"])
+def test_a_queue_gives_the_results_of_one_batch_in_order(tiny_model, name):
+    rng, model = np.random.default_rng(0), tiny_model(name)
+    prompts = [rng.integers(2, 260, n).tolist() for n in [*rng.integers(1, 30, 20), 200]]
+    settings = {
+        "max_new_tokens": rng.integers(1, 12, 21),
+        "processors": [jb.processors.temperature(rng.uniform(0.5, 2, 21))],
+        "prng_key": jax.random.key(0),
+    }
+    assert_same(
+        jb.beam_search(model, prompts, batch_size=8, **settings),
+        jb.beam_search(model, prompts, batch_size=21, **settings),
+        1e-4,
+    )
+
+
+def test_samples_fill_the_cache_which_grows_in_and_outside_jit(tiny_model):
+    def draw(model):
+        return jb.sample(
+            model,
+            tiny.PROMPTS[:1],
+            prng_key=jax.random.key(0),
+            num_decodes=8,
+            max_new_tokens=20,
+            eos_id=(),
+        )
+
+    model = tiny_model("gpt2")
+    result = draw(model)
+    assert_same(jax.jit(draw)(model), result, 1e-4)
+    forced = jb.score(model, tiny.PROMPTS[:1] * 8, result.to_lists()[0])
+    np.testing.assert_allclose(forced.scores[:, 0], row(result, 0).scores[0], atol=1e-3)
+
+
+def test_prompts_that_do_not_fit_are_refused(tiny_model):
+    with pytest.raises(ValueError, match="1025 positions"):
+        jb.greedy(tiny_model("gpt2"), [[2] * 1000], max_new_tokens=25)
+    with pytest.raises(ValueError, match="prompt holds id 260"):
+        jb.greedy(tiny_model("t5"), [[260]], max_new_tokens=2)
+
+
+class TestBadCheckpoints:
+    @pytest.mark.parametrize(
+        ("name", "changes", "message"),
+        [
+            ("gpt2", {"model_type": "bert"}, "model_type='bert'"),
+            ("gpt2", {"architectures": ["GPT2ForSequenceClassification"]}, "architectures"),
+            ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+            ("gpt2", {"n_embd": 32}, "calls for floats of shape"),
+            ("gpt2", {"n_layer": 3}, "lacks the tensor"),
+            ("gpt2", {"n_head": None}, "lacks 'n_head'"),
+            ("t5", {"quantization_config": {"bits": 4}}, "quantization_config"),
+            ("llama3", {"rope_scaling": {"type": "yarn", "factor": 2}}, "rope_scaling.type='yarn'"),
+            ("llama", {"hidden_act": "xielu"}, "hidden_act"),
+            ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ],
+    )
+    def test_config(self, tmp_path, name, changes, message):
+        with pytest.raises(jb.models.CheckpointError, match=message):
+            jb.models.load(tiny.write(tmp_path, name, **changes))
+
+    def test_files(self, tmp_path):
+        weights = tiny.write(tmp_path, "gpt2") / "model.safetensors"
+        weights.write_bytes(weights.read_bytes()[:5000])
+        with pytest.raises(jb.models.CheckpointError, match="truncated"):
+            jb.models.load(tmp_path)
+        weights.rename(tmp_path / "pytorch_model.bin")
+        with pytest.raises(jb.models.CheckpointError, match="pickle"):
+            jb.models.load(tmp_path)
+        (tmp_path / "config.json").write_text(json.dumps({})[:-1])
+        with pytest.raises(jb.models.CheckpointError, match="not a JSON object"):
+            jb.models.load(tmp_path)
+        with pytest.raises(jb.models.CheckpointError, match="not a folder"):
+            jb.models.load(tmp_path / "missing")
+        with pytest.raises(ValueError, match="dtype"):
+            jb.models.load(tmp_path, "float8")

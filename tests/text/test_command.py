@@ -1,0 +1,119 @@
+import io
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import jaxbeam as jb
+from jaxbeam.core.tables import visible
+from jaxbeam.text import lines
+
+COMMAND = [sys.executable, "-m", "jaxbeam"]
+
+
+@pytest.fixture(scope="module")
+def command(checkpoint, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield [*COMMAND, "--model", str(checkpoint("t5")), "--max-new-tokens", "6"]
+
+
+def run(*arguments, stdin=b""):
+    done = subprocess.run(arguments, input=stdin, capture_output=True, timeout=300)
+    assert b"Traceback" not in done.stderr
+    return done.returncode, done.stdout.decode().split("\n")[:-1], done.stderr.decode()
+
+
+def test_output_line_i_belongs_to_input_line_i(command, checkpoint, tmp_path):
+    (tmp_path / "in.txt").write_bytes("\ufeffone\r\n\r\n  \r\ntwo\u2028é".encode())
+    status, output, errors = run(*command, "--task-prefix", "a: ", "--input", tmp_path / "in.txt")
+    first, last = jb.Pipeline.load(checkpoint("t5"))(["a: one", "a: two\u2028é"], max_new_tokens=6)
+    assert (status, output) == (0, [visible(first[0].text), "", "", visible(last[0].text)])
+    assert errors.splitlines() == [
+        f"jaxbeam: line {n} was cut at the length limit, --max-new-tokens 6." for n in (1, 4)
+    ]
+
+
+def test_json_lines_and_streaming_escape_control_characters(command):
+    _, output, _ = run(
+        *command, "--choices", "a\n\x9b", "--choices", "é", "--num-decodes", "3", stdin=b"x\n\n"
+    )
+    assert "\x9b" not in output[0]
+    hypotheses, blank = (json.loads(line)["hypotheses"] for line in output)
+    assert (sorted(x["text"] for x in hypotheses), blank) == (["a\n\x9b", "é"], [])
+    assert hypotheses[0]["score"] >= hypotheses[1]["score"]
+    assert run(*command, "--choices", "é\n\x1b", "--stream", "x", "", "y")[1] == [
+        r"é\n\x1b",
+        "",
+        r"é\n\x1b",
+    ]
+
+
+def test_a_long_line_is_named_at_once_in_a_file_and_loses_nothing_in_a_pipe(command, tmp_path):
+    content = b"x\n" + b"y" * 600
+    (tmp_path / "in.txt").write_bytes(content)
+    for arguments, stdin, written in [(["--input", tmp_path / "in.txt"], b"", 0), ([], content, 1)]:
+        status, output, errors = run(*command, *arguments, stdin=stdin)
+        assert (status, len(output)) == (1, written)
+        assert "Line 2 has 600 tokens" in errors
+
+
+@pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
+def test_it_answers_each_line_as_it_comes_and_ends_quietly(command, ending):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, bufsize=0, **pipes) as process:
+        process.stdin.write(b"x\n")
+        assert process.stdout.readline().endswith(b"\n")
+        if ending == "interrupt":
+            process.send_signal(signal.SIGINT)
+        else:
+            process.stdout.close()
+            process.stdin.write(b"y\n")
+        assert process.wait(60) == -(signal.SIGINT if ending == "interrupt" else signal.SIGPIPE)
+        assert b"Traceback" not in process.stderr.read()
+
+
+def test_help_version_and_config_errors_need_no_jax(tmp_path):
+    (tmp_path / "bad.toml").write_text("num_beems = 4")
+    for arguments, expected in [
+        (["--help"], "--num-beams"),
+        (["--version"], jb.__version__),
+        (["--config", tmp_path / "bad.toml", "x"], "Did you mean 'num_beams'?"),
+    ]:
+        _, output, errors = run(sys.executable, "-X", "importtime", *COMMAND[1:], *arguments)
+        assert expected in "".join(output) + errors
+        assert "jaxlib" not in errors
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a\né".encode("latin-1"), "Line 2 is not UTF-8"),
+        ("a".encode("utf-16"), "Line 1 is not UTF-8"),
+        ("a".encode("utf-16-le"), "Line 1 is not UTF-8"),
+        (b"a\rb\r", "Line 1 holds a lone carriage return"),
+        (b"a" * 2**21, "Line 1 is longer"),
+    ],
+    ids=range(5),
+)
+def test_files_that_cannot_be_read_are_named(content, message):
+    with pytest.raises(ValueError, match=message):
+        list(lines.read(io.BytesIO(content)))
+
+
+def test_a_long_input_is_read_only_a_little_ahead():
+    source = iter(range(100_000))
+    batches = lines.batches(source)
+    first, second = next(batches), next(batches)
+    assert first + second == list(range(len(first + second)))
+    assert next(source) < 1000
+
+
+@pytest.mark.download
+def test_the_readme_example():
+    assert run(*COMMAND, "translate English to German: The house is wonderful.")[:2] == (
+        0,
+        ["Das Haus ist wunderbar."],
+    )

@@ -1,0 +1,163 @@
+import json
+import pathlib
+import re
+
+import pytest
+
+import jaxbeam as jb
+from jaxbeam.text import settings
+from tests import tiny
+
+CONFIGS = pathlib.Path(__file__).parents[2] / "configs"
+
+
+@pytest.fixture(scope="module")
+def pipe(checkpoint):
+    return jb.Pipeline.load(checkpoint("t5"), max_new_tokens=12)
+
+
+def test_texts_give_the_native_results_in_order_and_are_never_truncated(pipe):
+    texts = ["a text of more than eight bytes", "é"]
+    prompts = [[4 + byte for byte in text.encode()] for text in texts]
+    result = jb.beam_search(pipe.model, prompts, max_new_tokens=12)
+    outputs = pipe(texts)
+    assert [[x.tokens for x in hypotheses] for hypotheses in outputs] == result.to_lists()
+    assert [[x.score for x in hypotheses] for hypotheses in outputs] == result.scores.tolist()
+    assert outputs[0][0].text == bytes(x - 4 for x in outputs[0][0].tokens if x >= 4).decode(
+        errors="replace"
+    )
+    assert pipe([]) == []
+
+
+def test_constraints_as_text(pipe):
+    def texts(**keywords):
+        return [x.text for x in pipe("x", **keywords)[0]]
+
+    assert sorted(texts(choices=["yes", "nö"])) == ["nö", "yes"]
+    for keywords, pattern in [
+        ({"regex": "[a-c]{2}-[0-9]+"}, "[a-c]{2}-[0-9]+"),
+        ({"json_schema": '{"enum": [12, "b"]}'}, '12|"b"'),
+        ({"require": ["ab", "c"]}, "(?s)(?=.* ab)(?=.* c).*"),
+        ({"forced_prefix": "Hi", "boost": "zz", "boost_bonus": 20, "stop": "zzz"}, "Hi.*zzz.*"),
+    ]:
+        assert re.fullmatch(pattern, texts(**keywords)[0])
+
+
+def test_a_choice_continues_a_prompt_as_a_word(checkpoint):
+    (best,) = jb.Pipeline.load(checkpoint("gpt2"))("It is", choices=["ok"], max_new_tokens=5)[0]
+    assert (best.text, best.tokens) == ("ok", [*(4 + byte for byte in b" ok"), tiny.EOS])
+
+
+def test_streamed_text_never_splits_a_character(pipe):
+    assert list(pipe.stream("x", choices=["é€😀"])) == ["é", "€", "😀"]
+
+
+@pytest.mark.parametrize("strategy", ["sample", "distinct", "beam-sample"])
+def test_a_seed_repeats_samples(pipe, strategy):
+    first, again, other = (
+        pipe(["x", "x"], strategy=strategy, seed=seed, num_decodes=2) for seed in (1, 1, 2)
+    )
+    assert first == again != other
+    assert first[0] != first[1]
+
+
+def test_objects_and_native_keywords_pass_through(pipe):
+    assert pipe("x", rule=jb.rules.ctranslate2(2.0), num_decodes=8) == pipe(
+        "x", rule="ctranslate2", patience=2, num_decodes=8
+    )
+    assert pipe.search("x", return_tree=True).tree is not None
+
+
+def test_fusion(checkpoint):
+    alone, fused = (
+        jb.Pipeline.load(checkpoint(name), max_new_tokens=3, **more)
+        for name, more in [("llama", {}), ("gpt2", {"fuse": checkpoint("llama"), "fuse_weight": 1})]
+    )
+    assert [x.tokens for x in fused("x")[0]] == [x.tokens for x in alone("x")[0]]
+
+
+def test_a_chat_template_renders_in_a_sandbox(tmp_path):
+    pipe = jb.Pipeline.load(tiny.write(tmp_path, "llama"), chat=True, system="s")
+    ids = pipe.encode("{{ 1 + 1 }}")
+    assert (pipe.tokenizer.decode(ids), ids.count(tiny.EOS)) == (
+        "[system]s[user]{{ 1 + 1 }}[model]",
+        2,
+    )
+    for template, message in [
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{% if %}", "failed"),
+    ]:
+        (tmp_path / "chat_template.jinja").write_text(template)
+        with pytest.raises(jb.models.CheckpointError, match=message):
+            jb.Pipeline.load(tmp_path, chat=True).encode("x")
+
+
+def test_settings_are_layered_and_ignored_fields_are_named(tmp_path):
+    folder, config = tiny.write(tmp_path / "model", "gpt2"), tmp_path / "settings.toml"
+    fields = {
+        "do_sample": True,
+        "temperature": 0.5,
+        "top_k": 0,
+        "no_repeat_ngram_size": 3,
+        "typical_p": 0.9,
+        "max_new_tokens": 9,
+    }
+    (folder / "generation_config.json").write_text(json.dumps(fields))
+    config.write_bytes(b"\xef\xbb\xbfmax-new-tokens = 7\r\ntop_p = 0.5")
+    with pytest.warns(UserWarning, match="Ignoring typical_p in"):
+        pipe = jb.Pipeline.load(folder, config=config, top_p=0.6)
+
+    def chosen(**keywords):
+        values = pipe.settings(**keywords)
+        return [
+            values[name]
+            for name in (
+                "strategy",
+                "temperature",
+                "top_k",
+                "top_p",
+                "no_repeat_ngram",
+                "max_new_tokens",
+            )
+        ]
+
+    assert chosen() == ["sample", 0.5, None, 0.6, 3, 7]
+    assert chosen(num_beams=2, max_new_tokens=5) == ["beam", None, None, None, 3, 5]
+
+
+@pytest.mark.parametrize(
+    ("text", "keywords", "message"),
+    [
+        ("", {}, r"texts\[1\] is empty"),
+        (None, {}, r"texts\[1\] must be a string"),
+        ("x" * 513, {}, r"texts\[1\] has 513 tokens.*max_input_tokens"),
+        ("x", {"num_beam": 2}, "Did you mean 'num_beams'"),
+        ("x", {"num_beams": "2"}, "num_beams must be an integer"),
+        ("x", {"num_beams": 10**6}, "num_beams"),
+        ("x", {"max_new_tokens": 10**6}, "max_new_tokens"),
+        ("x", {"strategy": "greedy", "top_k": 3}, "top_k cannot be used with strategy 'greedy'"),
+        ("x", {"patience": 2}, "patience goes with rule 'ctranslate2'"),
+        ("x", {"choices": []}, "empty set"),
+        ("x", {"choices": ["a"], "regex": "a"}, "cannot be combined"),
+        ("x", {"dtype": "int8"}, "Pipeline.load"),
+    ],
+)
+def test_mistakes_are_named(pipe, text, keywords, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        pipe(["fine", text], **keywords)
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.toml")), ids=lambda path: path.stem)
+def test_every_preset_makes_a_valid_search(checkpoint, path):
+    pipe = jb.Pipeline.load(checkpoint("t5"), config=path)
+    assert (
+        settings.read_config(path).items() - {("model", settings.read_config(path).get("model"))}
+        <= pipe.settings().items()
+    )
+    assert pipe("x", max_new_tokens=3, min_new_tokens=0)[0]
+
+
+def test_tables_show_text_as_text(pipe):
+    (hypotheses,) = pipe("x", choices=["<script>\x1b\n"])
+    assert repr(hypotheses).splitlines()[1].endswith(r"<script>\x1b\n")
+    assert r"&lt;script&gt;\x1b\n</code>" in hypotheses._repr_html_()
