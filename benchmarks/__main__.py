@@ -28,6 +28,7 @@ def systems(dtype):
         "CTranslate2": ("peers", {"system": "CTranslate2", "dtype": dtype}),
         "jaxbeam": ("ours", {"system": "jaxbeam", "dtype": dtype}),
         "jaxbeam baked": ("ours", {"system": "jaxbeam", "dtype": dtype, "baked": True}),
+        "jaxbeam, its rule": ("ours", {"system": "jaxbeam", "dtype": dtype, "rule": "ctranslate2"}),
         "CTranslate2 int8": ("peers", {"system": "CTranslate2", "dtype": "int8"}),
         "jaxbeam int8": ("ours", {"system": "jaxbeam", "dtype": "int8"}),
         "jaxbeam int8 baked": ("ours", {"system": "jaxbeam", "dtype": "int8", "baked": True}),
@@ -133,6 +134,8 @@ def compare(arguments, name, folder, versions):
     for system in arguments.systems:
         module, settings = systems(arguments.dtype)[system]
         if settings["system"] in ("axlearn", "closure") and name in ("corpus", "greedy"):
+            continue
+        if "rule" in settings and name != "corpus":  # Without EOS, the rules agree.
             continue
         scratch = {"scratch": True} if system == "jaxbeam" and name in report.HEADLINE else {}
         runs[system] = work(

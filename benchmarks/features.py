@@ -7,6 +7,7 @@ import functools
 import importlib
 import subprocess
 import sys
+import timeit
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,10 @@ KEY, VOCAB, EOS = jax.random.key(0), 50257, 1
 
 def seconds(call, repeats=3):
     return workloads.measure(lambda: jax.block_until_ready(call()), repeats)[1]
+
+
+def timed(call):
+    return timeit.timeit(lambda: jax.block_until_ready(call()), number=1)
 
 
 def gpt2_search(model, name, search=jb.beam_search, **keywords):
@@ -100,12 +105,15 @@ def options():
         },
         "alternatives, 4": {"search": jb.alternatives, "num_decodes": 4},
     }
-    costs = {}
-    for name, keywords in features.items():
-        search = functools.partial(
+    searches = {
+        name: functools.partial(
             keywords.pop("search", jb.beam_search), model, prompts, max_new_tokens=steps, **keywords
         )
-        costs[name] = seconds(search, 7) / steps
+        for name, keywords in features.items()
+    }
+    # In rounds, so that a slow spell of the machine does not fall on one feature.
+    rounds = [[seconds(search, 2) / steps for search in searches.values()] for _ in range(3)]
+    costs = dict(zip(searches, np.min(rounds, axis=0), strict=True))
     totals = jax.random.normal(KEY, (batch, 4, VOCAB))
     costs["beam_step"] = seconds(
         lambda: jb.beam_step(
@@ -141,20 +149,26 @@ def interfaces():
             functools.partial(gpt2_search, shortlist=np.arange(5000)),
         ),
         "ensemble of two": (lambda: jb.ensemble([built_in, built_in]), gpt2_search),
-        "Linen, beam-aware": (lambda: flax_gpt2.linen(True), gpt2_search),
-        "Linen, stock": (lambda: flax_gpt2.linen(False), gpt2_search),
+        "Linen, beam-aware": (lambda: flax_gpt2.linen(built_in, True), gpt2_search),
+        "Linen, stock": (lambda: flax_gpt2.linen(built_in, False), gpt2_search),
     }
     try:
         importlib.import_module("flax.nnx")
-        routes["NNX, beam-aware"] = (lambda: flax_gpt2.with_nnx(True), gpt2_search)
-        routes["NNX, stock"] = (lambda: flax_gpt2.with_nnx(False), gpt2_search)
+        routes["NNX, beam-aware"] = (lambda: flax_gpt2.with_nnx(built_in, True), gpt2_search)
+        routes["NNX, stock"] = (lambda: flax_gpt2.with_nnx(built_in, False), gpt2_search)
     except ImportError:
         print("NNX does not import with these versions, and is left out.\n")
-    rows = []
-    for route, (make, search) in routes.items():
-        model = make()
-        rows.append([route, *(f"{seconds(search(model, name), 2):.2f}" for name in names)])
-    report.print_table(["Seconds", *names], rows)
+    models = {route: make() for route, (make, _) in routes.items()}
+    columns, same = [], dict.fromkeys(routes, True)
+    for name in names:
+        searches = {route: search(models[route], name) for route, (_, search) in routes.items()}
+        outputs = {route: search().to_lists() for route, search in searches.items()}
+        same = {route: same[route] and outputs[route] == outputs["built-in"] for route in routes}
+        rounds = [[timed(search) for search in searches.values()] for _ in range(2)]
+        columns.append([f"{x:.2f}" for x in np.min(rounds, axis=0)])
+    report.print_table(
+        ["Seconds", *names, "same tokens"], zip(routes, *columns, same.values(), strict=True)
+    )
 
 
 def growth():
@@ -163,9 +177,9 @@ def growth():
         return seconds(lambda: jb.beam_search(model, prompts, num_beams=beams, max_new_tokens=32))
 
     gpt2, t5 = jb.models.load("openai-community/gpt2"), jb.Pipeline.load("google-t5/t5-small")
+    place = "on the second floor, next to the old library"
     sentences = [
-        f"{workloads.TASK_PREFIX}Room {n} is on the second floor, next to the old library that closed last year."
-        for n in range(200)
+        f"{workloads.TASK_PREFIX}Room {n} is {place} that closed last year." for n in range(200)
     ]
 
     def with_gpt2(beams=4, length=16):
@@ -227,7 +241,10 @@ def waiting():
         )
         rows.append([name, f"{workloads.measure(command)[1]:.2f} s"])
     # In a process of its own, and from /proc, because a child's ru_maxrss starts at its parent's.
-    code = "import jaxbeam.models as m; m.load('openai-community/gpt2'); print(open('/proc/self/status').read())"
+    code = (
+        "import jaxbeam.models as m; m.load('openai-community/gpt2'); "
+        "print(open('/proc/self/status').read())"
+    )
     status = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout

@@ -15,10 +15,24 @@ def _scratch_megabytes(compiled):
 
 
 def with_jaxbeam(
-    kind, folder, dtype, prompts, beams, limit, minimum, repeats, baked=False, scratch=False
+    kind,
+    folder,
+    dtype,
+    prompts,
+    beams,
+    limit,
+    minimum,
+    repeats,
+    baked=False,
+    scratch=False,
+    rule="transformers",
 ):
     model = jb.models.load(f"{folder}/checkpoint", dtype, bake_weights=baked)
-    search = functools.partial(jb.beam_search, num_beams=beams) if beams > 1 else jb.greedy
+    search = (
+        functools.partial(jb.beam_search, num_beams=beams, rule=getattr(jb.rules, rule)())
+        if beams > 1
+        else jb.greedy
+    )
     search = functools.partial(
         search, max_new_tokens=limit, min_new_tokens=minimum, return_extras=False
     )

@@ -1,5 +1,6 @@
 """The benchmark's tables and chart."""
 
+import functools
 import statistics
 
 import numpy as np
@@ -31,8 +32,10 @@ def _print_measure(results, title, cell):
     print_table([title, *results], [[system, *row] for system, row in cells.items() if any(row)])
 
 
-def _agreement(run, runs):
-    reference = runs.get("jaxbeam", run)["tokens"]
+def _agreement(peer, run, runs):
+    if peer not in runs:
+        return ""
+    reference = runs[peer]["tokens"]
     return f"{sum(a == b for a, b in zip(run['tokens'], reference, strict=True))}/{len(reference)}"
 
 
@@ -67,7 +70,10 @@ def print_tables(results):
                 ]
             )
     print_table(["Times as fast", *results, "mean, beams", "mean, three"], rows)
-    _print_measure(results, "Outputs equal to jaxbeam's", _agreement)
+    for peer in ("transformers", "CTranslate2"):
+        _print_measure(
+            results, f"Outputs equal to those of {peer}", functools.partial(_agreement, peer)
+        )
     for title, name, form in [
         ("BLEU", "bleu", ".1f"),
         ("Compile, seconds", "compile", ".1f"),

@@ -37,6 +37,9 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:
+    from jaxbeam import axlearn as axlearn
+    from jaxbeam import models as models
+    from jaxbeam import processors as processors
     from jaxbeam.api.callback import TokenEvent as TokenEvent
     from jaxbeam.api.checker import CacheMismatch as CacheMismatch
     from jaxbeam.api.checker import check_model as check_model
@@ -44,7 +47,6 @@ if TYPE_CHECKING:
     from jaxbeam.api.closures import from_function as from_function
     from jaxbeam.api.ensemble import ensemble as ensemble
     from jaxbeam.api.options import Options as Options
-    from jaxbeam.api.streaming import Update as Update
     from jaxbeam.api.searches import alternatives as alternatives
     from jaxbeam.api.searches import beam_search as beam_search
     from jaxbeam.api.searches import greedy as greedy
@@ -52,6 +54,7 @@ if TYPE_CHECKING:
     from jaxbeam.api.searches import score as score
     from jaxbeam.api.stepping import backtrack as backtrack
     from jaxbeam.api.stepping import beam_step as beam_step
+    from jaxbeam.api.streaming import Update as Update
     from jaxbeam.axlearn.decoder import DecodingLayer as DecodingLayer
     from jaxbeam.axlearn.decoding import BeamSearchOutputs as BeamSearchOutputs
     from jaxbeam.axlearn.decoding import beam_search_decode as beam_search_decode
@@ -64,13 +67,13 @@ if TYPE_CHECKING:
     from jaxbeam.core.model import Model as Model
     from jaxbeam.core.result import Result as Result
     from jaxbeam.core.result import Status as Status
+    from jaxbeam.flax import linen as linen
+    from jaxbeam.flax import nnx as nnx
     from jaxbeam.flax.linen import from_linen as from_linen
     from jaxbeam.flax.nnx import from_nnx as from_nnx
-    from jaxbeam.text.pipeline import Pipeline as Pipeline
-    from jaxbeam import axlearn as axlearn, models as models, processors as processors
-    from jaxbeam.flax import linen as linen, nnx as nnx
     from jaxbeam.search import rules as rules
     from jaxbeam.text import plot as plot
+    from jaxbeam.text.pipeline import Pipeline as Pipeline
 
 
 def __getattr__(name: str) -> Any:

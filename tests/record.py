@@ -14,9 +14,15 @@ from tests import tiny
 
 TRANSLATIONS = [
     "translate English to German: The house is wonderful.",
-    "translate English to German: Although the train was late, we reached the museum before it closed for the evening.",
+    (
+        "translate English to German: Although the train was late, we reached the museum "
+        "before it closed for the evening."
+    ),
     "translate English to French: Thanks!",
-    "summarize: The river rose all night. By morning the lower streets were under water, and the council had opened the school as a shelter for forty families.",
+    (
+        "summarize: The river rose all night. By morning the lower streets were under water, "
+        "and the council had opened the school as a shelter for forty families."
+    ),
 ]
 OPENINGS = [
     "Once upon a time",

@@ -1,5 +1,6 @@
 """A weighted combination of models, which is itself a model."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,7 +47,9 @@ class _Ensemble(Model):
         )
 
     def with_shortlist(self, ids: Array) -> Model:
-        return self.replace(members=tuple(member.with_shortlist(ids) for member in self.members))
+        members = tuple(member.with_shortlist(ids) for member in self.members)
+        traits = dataclasses.replace(self.traits, bake_weights=False)
+        return self.replace(members=members, traits=traits)
 
     def _mix(self, outputs: Sequence[Output]) -> Output:
         logits = list(map(real_logits, self.members, outputs))

@@ -239,7 +239,8 @@ def _check_constraint(
 ) -> None:
     if len(stops):
         raise ValueError(
-            "stop_sequences cannot be combined with choices or automaton: they would cut outputs short."
+            "stop_sequences cannot be combined with choices or automaton: they would cut "
+            "outputs short."
         )
     if not bounds.has_eos:
         raise ValueError("choices and automaton need an eos_id with which to end the output.")

@@ -90,7 +90,9 @@ class Plan:
     def _model(self) -> Model:
         if self.shortlist is None:
             return self.model
-        return _shortlisted(self.model, self.shortlist, self.search.eos_ids)
+        eos = jnp.where(self.search.eos_ids < 0, self.shortlist[0], self.search.eos_ids)
+        # Not compiled: a program would return a copy of every weight.
+        return self.model.with_shortlist(jnp.concatenate([self.shortlist, eos.reshape(-1)]))
 
     def _check(self, vocab_size: int | None) -> None:
         search, batch = self.search, len(self.request.example)
@@ -102,12 +104,6 @@ class Plan:
             bounds.check_ids("shortlist", self.shortlist)
         for tracker in search.trackers:
             tracker.check(bounds)
-
-
-@compiled
-def _shortlisted(model: Model, ids: Array, eos_ids: Array) -> Model:
-    eos = jnp.where(eos_ids < 0, ids[0], eos_ids).reshape(-1)
-    return model.with_shortlist(jnp.concatenate([ids, eos]))
 
 
 @compiled

@@ -22,7 +22,7 @@ def as_prompt(name: str, sequences: Any, mask: Any) -> Prompt:
             raise ValueError(f"{name}_mask goes with an array. Lists of ids need no mask.")
         table = checks.id_table(name, sequences)
         lengths = (table != NO_TOKEN).sum(1, dtype=np.int32)
-        return Prompt(np.maximum(table, 0), lengths)  # type: ignore[arg-type]
+        return Prompt(np.maximum(table, 0), lengths)
     if sequences.ndim != 2:
         raise ValueError(f"{name} must have shape [batch, length], got {sequences.shape}.")
     if mask is None:
@@ -32,7 +32,8 @@ def as_prompt(name: str, sequences: Any, mask: Any) -> Prompt:
     mask = mask if isinstance(mask, jax.Array) else np.asarray(mask)
     if mask.shape != sequences.shape or mask.dtype.kind not in "biu":
         raise ValueError(
-            f"{name}_mask must be boolean with shape {sequences.shape}, got {mask.dtype}{list(mask.shape)}."
+            f"{name}_mask must be boolean with shape {sequences.shape}, got "
+            f"{mask.dtype}{list(mask.shape)}."
         )
     # Arrays that are on the host stay there, where they can be checked even inside `jit`.
     on_host = not isinstance(sequences, jax.Array) and not isinstance(mask, jax.Array)

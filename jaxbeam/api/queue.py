@@ -123,7 +123,7 @@ def _overwrite(state: State, fresh: list[Array], rows: Array) -> State:
         return old.at[(rows, *map(slice, new.shape[1:]))].set(new)
 
     leaves, structure = jax.tree.flatten(state)
-    return structure.unflatten(list(map(put, leaves, fresh)))
+    return jax.tree.unflatten(structure, list(map(put, leaves, fresh)))
 
 
 _insert: Any = compiled(_overwrite, donate=(0,))

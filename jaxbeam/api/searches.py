@@ -10,8 +10,8 @@ from jax import Array
 from jaxbeam.api.compilation import compiled, with_automatic_axes
 from jaxbeam.api.options import as_eos_ids, checked_model, make_plan
 from jaxbeam.api.plan import Plan
-from jaxbeam.api.streaming import Update
 from jaxbeam.api.prompts import as_prompt, as_request, fit_attention
+from jaxbeam.api.streaming import Update
 from jaxbeam.core import checks
 from jaxbeam.core.arrays import NO_TOKEN
 from jaxbeam.core.brevity import BrevityPenaltyFn, brevity_penalty_fn
@@ -38,7 +38,7 @@ class EntryPoint(Generic[Params]):
         return self.plan(*args, **kwargs).run()
 
     def stream(self, *args: Params.args, **kwargs: Params.kwargs) -> Iterator[Update]:
-        """Yields tokens as they become certain. No work is done between updates."""
+        """Yields tokens as they become certain. Leaving the iterator stops the work."""
         return self.plan(*args, **kwargs).stream()
 
 
@@ -216,7 +216,8 @@ def score(
     batch, size = target.tokens.shape
     if not size or batch != len(prompt):
         raise ValueError(
-            f"continuation needs a sequence for each of {len(prompt)} prompts, not all empty; got {batch}."
+            f"continuation needs a sequence for each of {len(prompt)} prompts, not all empty; "
+            f"got {batch}."
         )
     lengths = checks.known(target.lengths)
     request = as_request(traits, prompt, prompt_mask, size if lengths is None else lengths)

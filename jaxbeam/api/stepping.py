@@ -88,7 +88,8 @@ def backtrack(step_tokens: Array, step_parents: Array) -> Array:
     tokens, parents = jnp.asarray(step_tokens), jnp.asarray(step_parents, jnp.int32)
     if tokens.ndim != 3 or tokens.shape != parents.shape:
         raise ValueError(
-            f"step_tokens and step_parents must both be [T, B, K], got {tokens.shape} and {parents.shape}."
+            f"step_tokens and step_parents must both be [T, B, K], got {tokens.shape} and "
+            f"{parents.shape}."
         )
     steps, batch, width = tokens.shape
     last = jnp.broadcast_to(arange(width, 2), (batch, width))

@@ -29,10 +29,16 @@ class Update:
 
 
 def updates(model: Model, search: Search, state: State) -> Iterator[Update]:
-    """Takes steps until there is news, and no more until that has been asked for."""
-    sent = np.zeros(len(state.done), int)
+    """Takes steps until there is news, and at most one more until that has been asked for."""
+    search = jax.device_put(search)  # once, and not in every step
+    sent, report = np.zeros(len(state.done), int), _progress(search, state)
     while True:
-        tokens, lengths, done, full = jax.device_get(_progress(search, state))
+        # The next step is on its way while the host reads this one. If the search is done or its
+        # cache is full, that step does nothing.
+        state = programs.run(model, search, state, max_steps=1)
+        tokens, lengths, done, full = jax.device_get(report)
+        state = programs.grow(state) if full else state
+        report = _progress(search, state)
         news = [row[a:b].tolist() for row, a, b in zip(tokens, sent, lengths, strict=True)]
         sent = np.maximum(sent, lengths)
         if done:
@@ -40,7 +46,6 @@ def updates(model: Model, search: Search, state: State) -> Iterator[Update]:
             return
         if any(news):
             yield Update(news)
-        state = programs.run(model, search, programs.grow(state) if full else state, max_steps=1)
 
 
 @compiled

@@ -200,7 +200,8 @@ class DecodingLayer:
             )
         if prefix.shape[1] > length:
             raise ValueError(
-                f"The prefix has {prefix.shape[1]} columns, more than max_sequence_length ({length}). "
+                f"The prefix has {prefix.shape[1]} columns, more than max_sequence_length "
+                f"({length}). "
                 "Raise max_sequence_length."
             )
         return jnp.pad(

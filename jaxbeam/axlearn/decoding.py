@@ -156,7 +156,8 @@ def sample_decode(
     )
     if input_token_scores is not None and input_token_scores.shape[1] > call.length:
         raise ValueError(
-            f"input_token_scores has {input_token_scores.shape[1]} columns, more than max_decode_len ({call.length})."
+            f"input_token_scores has {input_token_scores.shape[1]} columns, more than "
+            f"max_decode_len ({call.length})."
         )
     key = as_key(prng_key, len(inputs))
     return translation.run(

@@ -73,12 +73,14 @@ class Call(PyTree):
         )
         if inputs.ndim != 2 or not inputs.size or time_step.shape != inputs.shape[:1]:
             raise ValueError(
-                f"inputs must be [B, length], not empty, and time_step [B]; got {inputs.shape} and {time_step.shape}."
+                "inputs must be [B, length], not empty, and time_step [B]; got "
+                f"{inputs.shape} and {time_step.shape}."
             )
         length = checks.size("max_decode_len", inputs.shape[1] if length is None else length)
         if inputs.shape[1] > length + 1:
             raise ValueError(
-                f"inputs has {inputs.shape[1]} columns. Raise max_decode_len ({length}) to hold them."
+                f"inputs has {inputs.shape[1]} columns. Raise max_decode_len ({length}) to "
+                "hold them."
             )
         steps = checks.known(time_step)
         if steps is not None and not 0 <= steps.min() <= steps.max() < inputs.shape[1]:

@@ -151,4 +151,6 @@ def _map_batched(
 ) -> Any:
     leaves, structure = jax.tree.flatten(cache, is_leaf=is_node)
     pairs = zip(leaves, axes, strict=True)
-    return structure.unflatten([leaf if axis is None else fn(leaf, axis) for leaf, axis in pairs])
+    return jax.tree.unflatten(
+        structure, [leaf if axis is None else fn(leaf, axis) for leaf, axis in pairs]
+    )

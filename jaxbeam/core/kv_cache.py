@@ -162,7 +162,7 @@ class KVCache(CacheNode):
 
     def _resize(self, size: int) -> Self:
         # Every size is compiled, so one that is nearly the last is not worth having.
-        return self._with_slots(self.most_slots if size * 1.25 > self.most_slots else size)
+        return self._with_slots(self.most_slots if size * 1.5 > self.most_slots else size)
 
     def _with_slots(self, size: int) -> Self:
         def pad(x: Array, axis: int) -> Array:

@@ -162,10 +162,11 @@ def checked_step(model: Model, tokens: Array, cache: Any) -> tuple[Output, Any]:
                 f"{after.get(name, 'absent')}. A step must keep the cache's structure, shapes and "
                 "dtypes: allocate it whole before decoding, and update it in place."
             )
-    if jax.tree.structure(new_cache) != jax.tree.structure(cache):
+    forms: Any = [jax.tree.structure(x) for x in (cache, new_cache)]
+    if forms[0] != forms[1]:
         raise ValueError(
-            f"The model changed the cache's structure from {jax.tree.structure(cache)} to "
-            f"{jax.tree.structure(new_cache)}. Return the same containers that came in."
+            f"The model changed the cache's structure from {forms[0]} to {forms[1]}. Return the "
+            "same containers that came in."
         )
     return output, new_cache
 
@@ -190,7 +191,7 @@ def feed_in_lockstep(model: Model, prompt: Prompt, cache: Any, chunk: int = 1) -
 
 def is_debugging() -> bool:
     """Says whether `jit` is off, as under `loop="python"`."""
-    return jax.config.jax_disable_jit  # type: ignore[attr-defined]
+    return jax.config.jax_disable_jit
 
 
 def as_arrays(tree: Any) -> Any:

@@ -86,7 +86,7 @@ class Result(PyTree):
                 "example": b,
                 "rank": n,
                 "score": f"{scores[b, n]:.4f}",
-                "status": Status(status[b, n]).name.lower(),
+                "status": Status(int(status[b, n])).name.lower(),
                 "tokens": tokens[b, n, : lengths[b, n]].tolist(),
             }
             for b, n in np.ndindex(tokens.shape[:2])

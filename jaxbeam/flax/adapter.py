@@ -177,7 +177,7 @@ def adapt(
 
 def _survey(model: ModuleModel) -> tuple[bool, bool]:
     """Says whether a step changes any state, and whether all that it changes are `KVCache`s."""
-    changed = []
+    changed: list[Any] = []
 
     def step(model: ModuleModel, cache: Any) -> None:
         own = model.step(jnp.zeros((2, 1), jnp.int32), jax.tree.map(lambda x: x, cache))[1][

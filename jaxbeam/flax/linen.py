@@ -66,7 +66,7 @@ class _Linen(Framework):
 
 
 def _keep_first_values(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-    """Lets a module declare its cache but not advance it, as the allocating call's dummy tokens would."""
+    """Lets a module declare its cache, but keeps dummy tokens from advancing it."""
     module = context.module  # A bound copy, which lives only for this call.
 
     def variable(collection: str, *args: Any, **kwargs: Any) -> Any:

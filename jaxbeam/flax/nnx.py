@@ -140,7 +140,8 @@ def _init_own_caches(root: Any, batch: int, length: int) -> None:
             needed = {name for name, p in parameters.items() if p.default is p.empty}
             if needed - offered.keys():
                 raise TypeError(
-                    f"{type(module).__name__}.init_cache needs {sorted(needed - offered.keys())}. Pass "
+                    f"{type(module).__name__}.init_cache needs "
+                    f"{sorted(needed - offered.keys())}. Pass "
                     "init_cache=lambda module, batch_size, max_length: ... to from_nnx."
                 )
             module.init_cache(**{name: offered[name] for name in parameters.keys() & offered})
@@ -247,7 +248,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             mixed, memory = attention.attend_to_past(
                 memory, queries, keys, values, mask, self.rotary
             )
-        self.memory.update_from_state(form.unflatten([memory]))
+        self.memory.update_from_state(jax.tree.unflatten(form, [memory]))
         return self.out(mixed)
 
     def _stock(
@@ -256,7 +257,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         fixed = not self.dropout_rate or bool(
             self.deterministic if deterministic is None else deterministic
         )
-        stream = rngs.dropout if isinstance(rngs, nnx.Rngs) else self.rngs if rngs is None else rngs
+        stream: Any = (
+            rngs.dropout if isinstance(rngs, nnx.Rngs) else self.rngs if rngs is None else rngs
+        )
         shared = ("dropout_rate", "broadcast_dropout", "dtype", "precision")
         return functools.partial(
             nnx.dot_product_attention,

@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 import jax
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Callable[..., jax.Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_new": jax.nn.gelu,
     "gelu_pytorch_tanh": jax.nn.gelu,
@@ -17,7 +18,7 @@ ACTIVATIONS = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """The sizes and choices that the shared blocks need. Biases are wherever the weights have them."""
+    """What the shared blocks need to know. Biases are wherever the weights have them."""
 
     vocab_size: int
     width: int

@@ -46,11 +46,14 @@ class Block(nn.Module):
 
     arch: Architecture
 
+    def weights(self, name: str) -> Any:
+        return self.get_variable("params", name)
+
     def dense(self, name: str, x: Array) -> Array:
-        return project(x, self.get_variable("params", name))
+        return project(x, self.weights(name))
 
     def norm(self, name: str, x: Array) -> Array:
-        weights = self.get_variable("params", name)
+        weights = self.weights(name)
         if self.arch.centered_norm:
             x -= x.mean(-1, keepdims=True)
         x *= lax.rsqrt((x * x).mean(-1, keepdims=True) + self.arch.norm_epsilon)
@@ -85,13 +88,13 @@ class Block(nn.Module):
         if not arch.relative_buckets:
             return None
         reach = arch.relative_distance
-        by_distance = self.get_variable("params", "relative_bias")[_buckets(arch, bidirectional)].T
+        by_distance = self.weights("relative_bias")[_buckets(arch, bidirectional)].T
         bias = by_distance[:, jnp.clip(distances, -reach, reach) + reach]
         return bias.swapaxes(0, 1)[:, :, None]
 
 
 def _buckets(arch: Architecture, bidirectional: bool) -> np.ndarray:
-    """Maps each distance from -reach to reach to its bucket: exact when near, logarithmic when far."""
+    """Maps distances from -reach to reach to buckets: exact when near, logarithmic when far."""
     distance = np.arange(-arch.relative_distance, arch.relative_distance + 1)
     size = arch.relative_buckets // 2 if bidirectional else arch.relative_buckets
     exact, far = size // 2, np.abs(distance)
@@ -176,7 +179,7 @@ class Decoder(Block):
         """With `only` [rows, 1], returns just those positions."""
         claim, cache = cache.claim(x.shape[1])
         if self.has_variable("params", "positions"):
-            x += self.get_variable("params", "positions").at[claim.positions].get(mode="clip")
+            x += self.weights("positions").at[claim.positions].get(mode="clip")
         bias, extras = self.relative_bias(claim.distances, bidirectional=False), {}
         for layer in self.layer:
             x, cache = layer.attend_to_past(x, cache, claim, bias)

@@ -25,7 +25,8 @@ class Config:
         """Returns a field, if its value is one that is implemented."""
         if (value := self.get(field, default)) not in list(supported):
             raise CheckpointError(
-                f"config.json of {self.name!r} has {field}={value!r}, which is not supported; use a "
+                f"config.json of {self.name!r} has {field}={value!r}, which is not supported; "
+                "use a "
                 f"checkpoint with {' or '.join(map(repr, supported))}."
             )
         return value

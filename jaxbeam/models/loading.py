@@ -28,7 +28,7 @@ def load(
         dtype: "float32", "bfloat16" or "int8". The last two are approximate. On a CPU they need
             JAX 0.12 to be much faster; on older versions they mainly save memory.
         bake_weights: Compile the weights into the decoding loop. On a CPU with JAX 0.12 it then
-            runs faster, but each new shape takes seconds longer to compile and holds a copy of them.
+            runs faster, but each shape takes seconds longer to compile and holds its own copy.
         attention_window: Lets a token attend to only this many decoder positions, its own
             included, and bounds the cache likewise.
     """

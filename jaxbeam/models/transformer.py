@@ -1,5 +1,6 @@
 """The built-in models' side of the model protocol."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -60,10 +61,12 @@ class Transformer(Model):
 
     def with_shortlist(self, ids: Array) -> Model:
         head = {
-            name: x if name == "channels" else x.at[..., ids].get(mode="clip")
+            name: x if name == "channels" else jnp.take(x, ids, axis=-1, mode="clip")
             for name, x in self.params["head"].items()
         }
-        return self.replace(params=self.params | {"head": head}, shortlist=ids)
+        # These weights are new in every call, and baking them would compile every time.
+        traits = dataclasses.replace(self.traits, bake_weights=False)
+        return self.replace(params=self.params | {"head": head}, shortlist=ids, traits=traits)
 
     def __repr__(self) -> str:
         dtype = self.params["head"]["kernel"].dtype

@@ -81,7 +81,7 @@ class Weights:
         loud = np.argsort(-loudness)[:_LOUD_CHANNELS].astype(np.int32)
         weights = self._kernel(((x - mean) / spread for x in _pieces(stored)), stored.T.shape)
         weights["loud_kernel"] = np.ascontiguousarray((stored[:, loud] - mean[loud]).T, np.float32)
-        spread[loud] = 0
+        spread = np.where(np.isin(np.arange(len(mean)), loud), np.float32(0), spread)
         return jax.device_put(
             weights | {"channels": {"mean": mean, "spread": spread, "loud": loud}}
         )

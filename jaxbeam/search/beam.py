@@ -140,13 +140,11 @@ def _part(frontier: Frontier, group: Array, size: int) -> Frontier:
     def cut(x: Array) -> Array:
         return lax.dynamic_slice_in_dim(x, group * size, size, axis=1)
 
-    context = frontier.context
-    per_beam = jax.tree.map(cut, (frontier.beams, frontier.log_probs, frontier.coverage))
-    key = (
-        None
-        if frontier.key is None
-        else jax.vmap(jax.random.fold_in, (0, None))(frontier.key, group)
-    )
+    context, key = frontier.context, frontier.key
     return Frontier(
-        *per_beam, key, context.replace(history=cut(context.history), endings=cut(context.endings))
+        beams=jax.tree.map(cut, frontier.beams),
+        log_probs=cut(frontier.log_probs),
+        coverage=jax.tree.map(cut, frontier.coverage),
+        key=None if key is None else jax.vmap(jax.random.fold_in, (0, None))(key, group),
+        context=context.replace(history=cut(context.history), endings=cut(context.endings)),
     )

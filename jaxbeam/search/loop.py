@@ -102,7 +102,7 @@ def run(
     max_steps: Array | int = NO_PAUSE,
     min_active: Array | int = 1,
 ) -> State:
-    """Takes steps while `min_active` examples need them and the cache has room, up to `max_steps`."""
+    """Takes up to `max_steps`, while `min_active` examples need them and the cache has room."""
 
     def keep_going(carry: tuple[Array, State]) -> Array:
         steps, state = carry

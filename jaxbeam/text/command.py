@@ -48,7 +48,10 @@ def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
 @click.option(
     "--jsonl",
     is_flag=True,
-    help="Write each input's hypotheses and scores as a line of JSON. Implied by --num-decodes above 1.",
+    help=(
+        "Write each input's hypotheses and scores as a line of JSON. Implied by "
+        "--num-decodes above 1."
+    ),
 )
 @click.option("--stream", is_flag=True, help="Write text as soon as it is certain.")
 @_with_settings
@@ -61,7 +64,8 @@ def command(
     stream: bool,
     **flags: Any,
 ) -> None:
-    """Decodes each of TEXTS, or each line of --input or of standard input, to one line of output."""
+    """Decodes each of TEXTS, or each line of --input or of standard input, to one line of "
+    "output."""
     if texts and path:
         raise click.UsageError("Give TEXTS or --input, not both.")
     if not texts and not path and sys.stdin.isatty():

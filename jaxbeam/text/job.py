@@ -73,10 +73,10 @@ class Job:
     ) -> Iterator[tuple[int, Hypotheses | None]]:
         for number, prompt in batch:
             hypotheses = None
-            for piece, hypotheses in (
-                self._pipeline.pieces(prompt, number - 1, self._values) if prompt else ()
-            ):  # noqa: B007
+            pieces = self._pipeline.pieces(prompt, number - 1, self._values) if prompt else ()
+            for piece, final in pieces:
                 print(tables.visible(piece), end="", flush=True)
+                hypotheses = final
             yield number, hypotheses
 
     def _format(self, hypotheses: Hypotheses | None) -> str:
@@ -97,6 +97,8 @@ class Job:
         if not hypotheses:
             return "has no output that meets the constraints."
         return {
-            Status.LENGTH: f"was cut at the length limit, --max-new-tokens {self._values['max_new_tokens']}.",
+            Status.LENGTH: (
+                f"was cut at the length limit, --max-new-tokens {self._values['max_new_tokens']}."
+            ),
             Status.NAN: "is incomplete: the model gave NaN.",
         }.get(hypotheses[0].status)

@@ -60,7 +60,8 @@ def check_size(values: dict[str, Any]) -> None:
         )
     if (tokens := max(4, width) * values["max_new_tokens"]) > MOST_BEAM_TOKENS:
         raise ValueError(
-            f"num_beams × max_new_tokens is {tokens}, above the limit of {MOST_BEAM_TOKENS}. Lower one of them."
+            f"num_beams × max_new_tokens is {tokens}, above the limit of {MOST_BEAM_TOKENS}. "
+            "Lower one of them."
         )
 
 

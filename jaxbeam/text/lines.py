@@ -46,7 +46,8 @@ def batches(items: Iterable[Item]) -> Iterator[list[Item]]:
             ready.put(error)
 
     threading.Thread(target=produce, daemon=True).start()
-    size, batch = _FIRST_BATCH, []
+    size = _FIRST_BATCH
+    batch: list[Item] = []
     while True:
         try:
             item = ready.get(timeout=_PATIENCE_SECONDS if batch else None)

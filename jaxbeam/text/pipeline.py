@@ -94,7 +94,8 @@ class Pipeline:
             other = Checkpoint(values["fuse"])
             if Tokenizer(other).vocabulary != tokenizer.vocabulary:
                 raise ValueError(
-                    f"fuse needs a checkpoint with the same vocabulary, and {other.name!r} has another."
+                    f"fuse needs a checkpoint with the same vocabulary, and {other.name!r} "
+                    "has another."
                 )
             loaded = ensemble(
                 [loaded, load(other)], [1 - values["fuse_weight"], values["fuse_weight"]]
@@ -155,7 +156,8 @@ class Pipeline:
         )
         if most is not None and len(ids) > most:
             raise ValueError(
-                f"{name} has {len(ids)} tokens, more than the limit of {most}. Split it, or raise max_input_tokens."
+                f"{name} has {len(ids)} tokens, more than the limit of {most}. Split it, or "
+                "raise max_input_tokens."
             )
         return ids
 
@@ -179,7 +181,7 @@ class Pipeline:
             text = self._text(tokens, values)
             # Part of a character decodes as U+FFFD, until the rest of it comes.
             whole = text if update.result else text.rstrip("\ufffd")
-            yield whole[sent:], update.result and self._read(update.result, values)[0]
+            yield whole[sent:], self._read(update.result, values)[0] if update.result else None
             sent = max(sent, len(whole))
 
     def _encode_all(self, texts: str | Iterable[str], values: dict[str, Any]) -> list[list[int]]:

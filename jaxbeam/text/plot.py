@@ -40,7 +40,8 @@ def search_tree(result: Result, label: Callable[[int], str] = str, example: int 
         )
     if len(totals) > _MOST_NODES:
         raise ValueError(
-            f"The tree has {len(totals)} nodes; at most {_MOST_NODES} can be read. Use a smaller search."
+            f"The tree has {len(totals)} nodes; at most {_MOST_NODES} can be read. Use a "
+            "smaller search."
         )
     kept = {path[:n] for path in ends for n in range(len(path) + 1)}
     rows = _rows(totals, kept)
@@ -123,7 +124,8 @@ def _beam_totals(result: Any, example: int) -> dict[Path, Any]:
 
 
 def _rows(totals: dict[Path, Any], kept: set[Path]) -> dict[Path, int]:
-    """A node's first child stays on its row; others take the first row that is free from there on."""
+    """A node's first child stays on its row; others take the first row that is free from "
+    "there on."""
     children = collections.defaultdict(list)
     for path in sorted(filter(None, totals), key=lambda path: (path not in kept, -totals[path])):
         children[path[:-1]].append(path)

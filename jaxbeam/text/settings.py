@@ -166,9 +166,12 @@ def _as_kind(name: str, value: Any) -> Any:
         strings = [value] if isinstance(value, str) else list(value)
         if all(isinstance(x, str) for x in strings):
             return strings
-    wanted = {int: numbers.Integral, float: numbers.Real, str: (str, os.PathLike), bool: bool}.get(
-        kind, ()
-    )
+    wanted: Any = {
+        int: numbers.Integral,
+        float: numbers.Real,
+        str: (str, os.PathLike),
+        bool: bool,
+    }.get(kind, ())
     if not isinstance(value, wanted) or (isinstance(value, bool) and kind is not bool):
         words = {
             int: "an integer",

@@ -56,7 +56,7 @@ def test_the_checker_finds_a_wrong_batch_axis():
 
     # Tiled by hand and then declared to have no batch axis, so that it is never reordered.
     cache = {"a": np.zeros((3, 1), np.int32), "b": np.zeros(3, np.int32)}
-    with pytest.raises(jb.CacheMismatch, match="after beams were reordered.*batch axis"):
+    with pytest.raises(jb.CacheMismatch, match=r"after beams were reordered.*batch axis"):
         jb.check_model(jb.from_closure(step, cache, None), [[2]], full_forward)
 
 

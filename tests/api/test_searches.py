@@ -91,7 +91,8 @@ def test_a_stream_yields_before_the_end_and_works_only_when_asked():
     first = next(updates)
     updates.close()
     assert (first.tokens, first.result) == ([[0]], None)
-    assert max(steps) == 1
+    jax.effects_barrier()
+    assert max(steps) <= 2, "the token was certain after step 1, and one more may be under way"
 
 
 class TestEnsemble:

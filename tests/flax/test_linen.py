@@ -226,5 +226,5 @@ def test_the_checker_finds_positions_that_do_not_advance():
     stuck = jb.from_linen(
         module, variables, call=lambda module, tokens: module(tokens, train=False)
     )
-    with pytest.raises(jb.CacheMismatch, match="position 2 of example 0.*before any reordering"):
+    with pytest.raises(jb.CacheMismatch, match=r"position 2 of example 0.*before any reordering"):
         jb.check_model(stuck, np.asarray(TOKENS), forward)
