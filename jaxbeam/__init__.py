@@ -22,8 +22,8 @@ _HOMES = {
     "core.kv_cache": ["KVCache"],
     "core.model": ["Model"],
     "core.result": ["Result", "Status"],
-    "flax.linen": ["from_linen"],
-    "flax.nnx": ["from_nnx"],
+    "flax.linen_adapter": ["from_linen"],
+    "flax": ["from_nnx"],
     "text.pipeline": ["Pipeline"],
 }
 _MODULES = {
@@ -31,15 +31,17 @@ _MODULES = {
     "linen": "flax.linen",
     "models": "models",
     "nnx": "flax.nnx",
-    "plot": "text.plot",
+    "plot": "plot",
     "processors": "processors",
-    "rules": "search.rules",
+    "rules": "rules",
 }
 
 if TYPE_CHECKING:
     from jaxbeam import axlearn as axlearn
     from jaxbeam import models as models
+    from jaxbeam import plot as plot
     from jaxbeam import processors as processors
+    from jaxbeam import rules as rules
     from jaxbeam.api.callback import TokenEvent as TokenEvent
     from jaxbeam.api.checker import CacheMismatch as CacheMismatch
     from jaxbeam.api.checker import check_model as check_model
@@ -67,12 +69,10 @@ if TYPE_CHECKING:
     from jaxbeam.core.model import Model as Model
     from jaxbeam.core.result import Result as Result
     from jaxbeam.core.result import Status as Status
+    from jaxbeam.flax import from_nnx as from_nnx
     from jaxbeam.flax import linen as linen
     from jaxbeam.flax import nnx as nnx
-    from jaxbeam.flax.linen import from_linen as from_linen
-    from jaxbeam.flax.nnx import from_nnx as from_nnx
-    from jaxbeam.search import rules as rules
-    from jaxbeam.text import plot as plot
+    from jaxbeam.flax.linen_adapter import from_linen as from_linen
     from jaxbeam.text.pipeline import Pipeline as Pipeline
 
 

@@ -92,7 +92,7 @@ def make_plan(
     prefix = _prefix(options)
 
     batch = len(prompt) if hasattr(prompt, "__len__") else 0
-    bounds = checks.Bounds(batch, None, width, bool(eos_ids.size))
+    bounds = checks.Bounds(batch, None, width)
     bounds.check_rows("max_new_tokens", limit)
     bounds.check_rows("min_new_tokens", minimum)
     host_limit = checks.known(limit)
@@ -100,8 +100,10 @@ def make_plan(
         traits, prompt, options.prompt_mask, width if host_limit is None else host_limit, prng_key
     )
     _check_lengths(bounds, minimum, limit, prefix)
-    if any(processor.constrains for processor in processors):
-        _check_constraint(bounds, stops, prefix, limit)
+    if constrained := any(processor.constrains for processor in processors):
+        _check_constraint(eos_ids, stops)
+    if constrained or last_processors:
+        _check_free_step(prefix, limit)
 
     def is_early(processor: Processor) -> bool:
         return acts_on_logits and not (processor.survives_softmax and strategy.searches)
@@ -151,7 +153,9 @@ def checked_model(model: Any) -> Model:
 
 def as_eos_ids(eos_id: Any) -> Any:
     """Returns int32 [E], or [B, E] padded with -1."""
-    nested = isinstance(eos_id, list | tuple) and any(np.ndim(row) for row in eos_id)
+    nested = isinstance(eos_id, list | tuple) and any(
+        isinstance(row, list | tuple) or getattr(row, "ndim", 0) for row in eos_id
+    )
     if nested or getattr(eos_id, "ndim", 0) == 2:
         return checks.id_table("eos_id", eos_id)
     return checks.integers("eos_id", eos_id).reshape(-1)
@@ -234,18 +238,20 @@ def _check_lengths(bounds: checks.Bounds, minimum: Any, limit: Any, prefix: Pref
             )
 
 
-def _check_constraint(
-    bounds: checks.Bounds, stops: np.ndarray, prefix: Prefix | None, limit: Any
-) -> None:
+def _check_constraint(eos_ids: Any, stops: np.ndarray) -> None:
     if len(stops):
         raise ValueError(
             "stop_sequences cannot be combined with choices or automaton: they would cut "
             "outputs short."
         )
-    if not bounds.has_eos:
+    if not eos_ids.size:
         raise ValueError("choices and automaton need an eos_id with which to end the output.")
+
+
+def _check_free_step(prefix: Prefix | None, limit: Any) -> None:
     lengths, most = _known_prefix_lengths(prefix), checks.known(limit)
     if lengths is not None and most is not None and np.any(lengths == most):
         raise ValueError(
-            "With choices or automaton, forced_prefix must be shorter than max_new_tokens."
+            "With alternatives, choices or automaton, forced_prefix must be shorter than "
+            "max_new_tokens."
         )

@@ -96,7 +96,7 @@ class Plan:
 
     def _check(self, vocab_size: int | None) -> None:
         search, batch = self.search, len(self.request.example)
-        bounds = checks.Bounds(batch, vocab_size, search.max_new_tokens, bool(search.eos_ids.size))
+        bounds = checks.Bounds(batch, vocab_size, search.max_new_tokens)
         bounds.check_rows("eos_id", search.eos_ids, ndim=1)
         bounds.check_ids("eos_id", search.eos_ids)
         bounds.check_ids("stop_sequences", search.stop_sequences)
@@ -114,7 +114,6 @@ def _run_whole(model: Model, search: Search, request: Request) -> tuple[Result, 
         state = loop.run(model, search, state)
         if not cache.can_grow(state.cache):
             return trace_back.finish(search, state)
-        # Here every stage is compiled whether it is reached or not, so they are few and large.
         return lax.cond(
             state.done.all(),
             lambda state: trace_back.finish(search, state),
@@ -123,7 +122,8 @@ def _run_whole(model: Model, search: Search, request: Request) -> tuple[Result, 
         )
 
     def whole(model: Model, search: Search, request: Request) -> tuple[Result, Array]:
-        state = loop.start(model, search, request)
+        # Every stage is compiled and allocated, reached or not, so they are fewer and larger.
+        state = loop.grow(loop.start(model, search, request), 1.2)
         return in_stages(model, search, state), jnp.zeros((len(state.done), 0, state.vocab_size))
 
     batch_like = (request.source or request.prompt).tokens

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxbeam.api.compilation import with_automatic_axes
 from jaxbeam.core import checks
-from jaxbeam.core.arrays import NO_TOKEN, arange
+from jaxbeam.core.arrays import arange
 from jaxbeam.core.model import Prompt, Traits
 from jaxbeam.core.result import Result
 from jaxbeam.search.state import Request
@@ -21,8 +21,7 @@ def as_prompt(name: str, sequences: Any, mask: Any) -> Prompt:
         if mask is not None:
             raise ValueError(f"{name}_mask goes with an array. Lists of ids need no mask.")
         table = checks.id_table(name, sequences)
-        lengths = (table != NO_TOKEN).sum(1, dtype=np.int32)
-        return Prompt(np.maximum(table, 0), lengths)
+        return Prompt(table.clip(min=0), np.int32(list(map(len, sequences))))  # type: ignore[arg-type]
     if sequences.ndim != 2:
         raise ValueError(f"{name} must have shape [batch, length], got {sequences.shape}.")
     if mask is None:
@@ -60,7 +59,7 @@ def as_request(
     if not batch or not size or (lengths is not None and not lengths.all()):
         which = "" if lengths is None or not batch else f"[{lengths.argmin()}]"
         raise ValueError(f"prompt{which} is empty. Give at least one token, such as a start token.")
-    checks.Bounds(batch, traits.input_vocab_size, 0, False).check_ids("prompt", given.tokens)
+    checks.ids_below("prompt", given.tokens, traits.input_vocab_size)
     if traits.rebatchable and not hasattr(prompt, "shape"):
         given = given.replace(tokens=np.pad(given.tokens, [(0, 0), (0, bucket(size) - size)]))
 

@@ -7,6 +7,7 @@ from typing import Any, Generic, ParamSpec
 import numpy as np
 from jax import Array
 
+from jaxbeam import rules
 from jaxbeam.api.compilation import compiled, with_automatic_axes
 from jaxbeam.api.options import as_eos_ids, checked_model, make_plan
 from jaxbeam.api.plan import Plan
@@ -19,7 +20,7 @@ from jaxbeam.core.functions import as_pytree
 from jaxbeam.core.model import Model, Prompt
 from jaxbeam.core.result import Result
 from jaxbeam.processors.prefix import Branch
-from jaxbeam.search import in_slot, rules, selectors, teacher_forcing
+from jaxbeam.search import in_slot, selectors, teacher_forcing
 from jaxbeam.search.beam import Beam, Groups
 from jaxbeam.search.state import Request
 from jaxbeam.search.strategy import Strategy
@@ -224,7 +225,7 @@ def score(
     eos_ids = as_eos_ids(traits.eos_id if eos_id is None else eos_id)
     padding = np.int32(traits.pad_id if pad_id is None else pad_id)
     result, vocabulary = _score(model, request, target, eos_ids, padding)
-    checks.Bounds(batch, vocabulary.shape[-1], size, True).check_ids("continuation", target.tokens)
+    checks.ids_below("continuation", target.tokens, vocabulary.shape[-1])
     return fit_attention(result, traits, prompt)
 
 

@@ -136,9 +136,7 @@ class DecodingLayer:
             input_batch, max_sequence_length, num_decodes, *cross, modifier
         )
         if stop_decoding_condition is None:
-            checks.Bounds(len(logits), logits.shape[-1], 0, True).check_ids(
-                "eos_token_id", self.eos_token_id
-            )
+            checks.ids_below("eos_token_id", self.eos_token_id, logits.shape[-1])
             stop_decoding_condition = decoding.StopOnSubsequence([[self.eos_token_id]])
         following = jnp.roll(arguments["inputs"], -1, axis=1)[..., None]
         scores = gather(arguments["tokens_to_scores"].scores(logits), following)[..., 0]

@@ -127,7 +127,7 @@ def beam_search_decode(
     brevity = brevity_penalty_fn() if brevity_penalty is None else as_pytree(brevity_penalty)
     merger = None if prefix_merger is None else Constant(prefix_merger)
     outputs, vocabulary = translation.run(translation.beam_search, loop, call, eos, brevity, merger)
-    checks.Bounds(len(inputs), vocabulary.shape[-1], 0, True).check_ids("eos_id", eos)
+    checks.ids_below("eos_id", eos, vocabulary.shape[-1])
     return outputs
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxbeam import rules
 from jaxbeam.api.closures import Closure, flatten_axes
 from jaxbeam.api.compilation import compiled, loop_mode, with_automatic_axes
 from jaxbeam.api.prompts import example_keys
@@ -21,7 +22,7 @@ from jaxbeam.core.model import Prompt, Traits
 from jaxbeam.core.pytree import PyTree, static
 from jaxbeam.core.result import Result, Status
 from jaxbeam.processors.prefix import Prefix
-from jaxbeam.search import in_slot, loop, rules, selectors, trace_back
+from jaxbeam.search import in_slot, loop, selectors, trace_back
 from jaxbeam.search.beam import Beam
 from jaxbeam.search.selectors import NEG_INF
 from jaxbeam.search.state import Monitor, Request, Search, State

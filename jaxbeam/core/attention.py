@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxbeam.core.arrays import arange
 
-_MOST_QUERIES = 512  # Longer prompts attend in pieces, so that memory grows linearly.
+_MOST_QUERIES = 256  # Longer prompts attend in pieces, so that memory grows linearly.
 
 
 def attend(
@@ -73,7 +73,8 @@ def _attend_in_pieces(
     queries: Array, keys: Array, values: Array, visible: Array, bias: Array | None
 ) -> tuple[Array, Array]:
     steps = queries.shape[1]
-    size = -(-steps // -(-steps // (_MOST_QUERIES // 2)))
+    pieces = -(-steps // _MOST_QUERIES)
+    size = -(-steps // pieces)
 
     def piece(index: Array) -> tuple[Array, Array]:
         def cut(x: Array, axis: int) -> Array:
@@ -82,8 +83,8 @@ def _attend_in_pieces(
         piece_bias = None if bias is None else cut(bias, 3)
         return attend(cut(queries, 1), keys, values, cut(visible, 3), piece_bias)
 
-    def join(pieces: Array) -> Array:
-        return pieces.swapaxes(0, 1).reshape(pieces.shape[1], -1, *pieces.shape[3:])[:, :steps]
+    def join(parts: Array) -> Array:
+        return parts.swapaxes(0, 1).reshape(parts.shape[1], -1, *parts.shape[3:])[:, :steps]
 
-    output, weights = lax.map(piece, arange(-(-steps // size) * size).reshape(-1, size))
+    output, weights = lax.map(piece, arange(pieces * size).reshape(pieces, size))
     return join(output), join(weights)

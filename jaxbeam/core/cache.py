@@ -43,7 +43,7 @@ class CacheNode(PyTree):
         """Says whether the node may run out of room, taking one token at a time."""
         return False
 
-    def grow(self, factor: int) -> Self:
+    def grow(self, factor: float) -> Self:
         """Returns the same content with about `factor` times the room, or all it could need."""
         return self
 
@@ -136,7 +136,7 @@ def can_grow(cache: Any) -> bool:
     return any(node.can_grow() for node in nodes(cache))
 
 
-def grow(cache: Any, factor: int) -> Any:
+def grow(cache: Any, factor: float) -> Any:
     """Gives every node more room."""
     return map_nodes(lambda node: node.grow(factor), cache)
 

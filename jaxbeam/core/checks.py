@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxbeam.core.arrays import NO_TOKEN
@@ -17,6 +18,14 @@ def known(value: Any) -> np.ndarray | None:
     if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
         return None
     return np.asarray(value)
+
+
+def _as_array(value: Any) -> Any:
+    """Keeps values on the host where it can, because there they can be checked even in `jit`."""
+    try:
+        return value if isinstance(value, jax.Array) else np.asarray(value)
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(value)
 
 
 def size(name: str, value: Any) -> int:
@@ -35,10 +44,11 @@ def floats(
     valid: Callable[[np.ndarray], Any] = np.isfinite,
 ) -> Any:
     """Returns `value` in float32, after checking it with `valid` unless it is traced."""
-    host = known(value)
+    array = _as_array(value)
+    host = known(array)
     if host is not None and (host.dtype.kind in "OSU" or not np.all(valid(host))):
         raise ValueError(f"{name} must be {wanted}, got {np.array2string(host, threshold=8)}.")
-    return (value if isinstance(value, jax.Array) else np.asarray(value)).astype(np.float32)
+    return array.astype(np.float32)
 
 
 def positive(name: str, value: Any) -> Any:
@@ -53,7 +63,7 @@ def not_negative(name: str, value: Any) -> Any:
 
 def integers(name: str, value: Any, lowest: int = 0) -> Any:
     """Returns `value` in int32, after checking its type and, unless it is traced, its range."""
-    array = value if isinstance(value, jax.Array) else np.asarray(value)
+    array = _as_array(value)
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"{name} must hold integers, got {array.dtype}.")
     host = known(array)
@@ -61,6 +71,16 @@ def integers(name: str, value: Any, lowest: int = 0) -> Any:
         bad = host.min() if host.min() < lowest else host.max()
         raise ValueError(f"{name} holds {bad}, which is out of range: use {lowest} to 2**31 - 1.")
     return array.astype(np.int32)
+
+
+def ids_below(name: str, ids: Any, vocab_size: int | None) -> None:
+    """Refuses ids past the end of the vocabulary, where both are known."""
+    host = None if vocab_size is None else known(ids)
+    if host is not None and host.size and host.max() >= vocab_size:
+        raise ValueError(
+            f"{name} holds id {host.max()}, outside the model's vocabulary: "
+            f"use ids below {vocab_size}."
+        )
 
 
 def flatten_lists(name: str, rows: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -82,9 +102,10 @@ def id_table(name: str, rows: Any) -> Any:
     if getattr(rows, "ndim", None) == 2:
         return integers(name, rows, lowest=NO_TOKEN)
     ids, lengths = flatten_lists(name, rows)
-    table = np.full((len(rows), lengths.max(initial=0)), NO_TOKEN, np.int32)
-    table[np.arange(table.shape[1]) < lengths[:, None]] = ids
-    return table
+    columns = np.arange(lengths.max(initial=0))
+    index = (lengths.cumsum() - lengths)[:, None] + columns
+    xp: Any = jnp if isinstance(ids, jax.Array) else np
+    return xp.append(ids, np.int32(NO_TOKEN))[np.where(columns < lengths[:, None], index, -1)]
 
 
 def phrase_table(name: str, phrases: Any) -> np.ndarray:
@@ -102,16 +123,10 @@ class Bounds:
     batch: int
     vocab_size: int | None  # None until the model has been traced
     max_new_tokens: int
-    has_eos: bool
 
     def check_ids(self, name: str, ids: Any) -> None:
         """Refuses ids past the end of the vocabulary."""
-        host = None if self.vocab_size is None else known(ids)
-        if host is not None and host.size and host.max() >= self.vocab_size:
-            raise ValueError(
-                f"{name} holds id {host.max()}, outside the model's vocabulary: "
-                f"use ids below {self.vocab_size}."
-            )
+        ids_below(name, ids, self.vocab_size)
 
     def check_rows(self, name: str, value: Any, ndim: int = 0) -> None:
         """Refuses a setting that is neither shared (`ndim` axes) nor one row per example."""

@@ -151,8 +151,8 @@ class KVCache(CacheNode):
     def can_grow(self) -> bool:
         return self.window is None and self.owned.shape[-1] < self.most_slots
 
-    def grow(self, factor: int) -> Self:
-        return self._resize(factor * self.owned.shape[-1])
+    def grow(self, factor: float) -> Self:
+        return self._resize(int(factor * self.owned.shape[-1]))
 
     def _within_window(self) -> Array:
         """Returns `owned` without the slots that the next token can no longer see."""
@@ -162,7 +162,7 @@ class KVCache(CacheNode):
 
     def _resize(self, size: int) -> Self:
         # Every size is compiled, so one that is nearly the last is not worth having.
-        return self._with_slots(self.most_slots if size * 1.5 > self.most_slots else size)
+        return self._with_slots(self.most_slots if size * 1.25 > self.most_slots else size)
 
     def _with_slots(self, size: int) -> Self:
         def pad(x: Array, axis: int) -> Array:

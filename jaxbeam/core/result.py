@@ -35,7 +35,7 @@ class SearchTree(PyTree):
     log_probs: Array  # [B, T, K]
 
 
-class Result(PyTree):
+class Result(tables.Printable, PyTree):
     """The hypotheses of each example, best first.
 
     Attributes:
@@ -67,15 +67,10 @@ class Result(PyTree):
         ]
 
     def __repr__(self) -> str:
-        rows = self._rows()
-        return tables.as_text(rows) if rows else f"Result(tokens={self.tokens!r}, ...)"
+        return super().__repr__() if self.rows() else f"Result(tokens={self.tokens!r}, ...)"
 
-    def _repr_html_(self) -> str | None:
-        rows = self._rows()
-        return tables.as_html(rows) if rows else None
-
-    def _rows(self) -> list[dict[str, Any]]:
-        """Returns nothing where `jax.tree.map` or tracing has put other things in the fields."""
+    def rows(self) -> list[dict[str, Any]]:
+        """Returns a row per hypothesis, or none if the fields are traced or hold other things."""
         fields = [self.tokens, self.lengths, self.scores, self.status]
         arrays = [checks.known(field) for field in fields]
         tokens, lengths, scores, status = (np.zeros(()) if x is None else x for x in arrays)

@@ -23,20 +23,29 @@ def json_line(value: Any) -> str:
     )
 
 
-def as_text(rows: Sequence[Mapping[str, Any]]) -> str:
-    """Returns aligned columns under a header."""
-    lines = _cells(rows)
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+class Printable:
+    """Prints as a table, in a terminal and in a notebook."""
 
+    def rows(self) -> list[dict[str, Any]]:
+        """Returns the table's rows, each a dict from column to value."""
+        raise NotImplementedError
 
-def as_html(rows: Sequence[Mapping[str, Any]]) -> str:
-    """Returns a table. Cells are `<code>`, in which notebooks do not typeset `$x$`."""
-    header, *body = ([html.escape(cell) for cell in line] for line in _cells(rows))
-    cell = '<td style="text-align:left"><code style="white-space:pre-wrap">{}</code></td>'
-    lines = ["".join(map('<th style="text-align:left">{}</th>'.format, header))]
-    lines += ["".join(map(cell.format, line)) for line in body]
-    return "<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
+    def __repr__(self) -> str:
+        if not (rows := self.rows()):
+            return f"{type(self).__name__}()"
+        lines = _cells(rows)
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+    def _repr_html_(self) -> str | None:
+        if not (rows := self.rows()):
+            return None
+        header, *body = ([html.escape(cell) for cell in line] for line in _cells(rows))
+        # Notebooks do not typeset `$x$` inside <code>.
+        cell = '<td style="text-align:left"><code style="white-space:pre-wrap">{}</code></td>'
+        lines = ["".join(map('<th style="text-align:left">{}</th>'.format, header))]
+        lines += ["".join(map(cell.format, line)) for line in body]
+        return "<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
 
 
 def _cells(rows: Sequence[Mapping[str, Any]]) -> list[list[str]]:

@@ -8,7 +8,7 @@ from jaxbeam.core.arrays import NO_TOKEN, arange, concatenate, count, scatter, t
 from jaxbeam.core.brevity import BrevityPenaltyFn
 from jaxbeam.core.pytree import static
 from jaxbeam.core.result import Status
-from jaxbeam.search.rules import Pool, Rule
+from jaxbeam.search.rule import Pool, Rule
 from jaxbeam.search.selectors import Selector
 from jaxbeam.search.strategy import Frontier, Nodes, Strategy
 

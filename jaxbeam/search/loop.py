@@ -127,7 +127,7 @@ def is_full(state: State) -> Array:
     return (full & ~state.done).any()
 
 
-def grow(state: State, factor: int = 2) -> State:
+def grow(state: State, factor: float = 2) -> State:
     """Gives the cache more room."""
     return state.replace(cache=caches.grow(state.cache, factor))
 

@@ -40,7 +40,7 @@ def force(
     )
     total = log_probs.sum(1)
     last = take(continuation.tokens, continuation.lengths[:, None] - 1)
-    is_eos = (last == eos_ids[None]).any(1) & (continuation.lengths > 0)
+    is_eos = (last == jnp.atleast_2d(eos_ids)).any(1) & (continuation.lengths > 0)
     status = jnp.where(is_eos, int(Status.EOS), int(Status.LENGTH))
     status = jnp.where(jnp.isnan(total), int(Status.NAN), status).astype(jnp.int32)
     total, log_probs = (jnp.where(jnp.isnan(x), -jnp.inf, x) for x in (total, log_probs))

@@ -8,10 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbeam import processors
+from jaxbeam import processors, rules
 from jaxbeam.api import searches
 from jaxbeam.api.options import Options
-from jaxbeam.search import rules
 from jaxbeam.text import patterns
 from jaxbeam.text.settings import SETTINGS
 from jaxbeam.text.tokenizer import Tokenizer
@@ -76,11 +75,11 @@ def build(
     def opening(text: str) -> list[int]:
         return tokenizer.encode_phrase(text, after_word=continues_prompt)
 
+    def as_words(texts: list[str]) -> list[list[int]]:
+        return [tokenizer.encode_phrase(text, after_word=True) for text in texts]
+
     def anywhere(texts: list[str]) -> list[list[int]]:
-        spellings = (
-            tuple(tokenizer.encode_phrase(text, space)) for text in texts for space in (True, False)
-        )
-        return [list(ids) for ids in dict.fromkeys(spellings)]
+        return [ids for text in texts for ids in tokenizer.spellings(text)]
 
     if rule := _rule(values):
         keywords["rule"] = rule
@@ -94,16 +93,14 @@ def build(
     if values["stop"]:
         keywords["stop_sequences"] = anywhere(values["stop"])
     if values["require"]:
-        keywords["required_phrases"] = [
-            [tokenizer.encode_phrase(x, True) for x in values["require"]]
-        ] * batch
+        keywords["required_phrases"] = [as_words(values["require"])] * batch
 
     native = {name: values[name] for name in NATIVE & values.keys()}
     chain = [*_numeric(values, _PENALTIES), *native.pop("processors", ())]
     if values["suppress"]:
         chain.append(processors.suppress_sequences(anywhere(values["suppress"])))
     if values["boost"]:
-        chain.append(processors.boost_phrases(anywhere(values["boost"]), values["boost_bonus"]))
+        chain.append(processors.boost_phrases(as_words(values["boost"]), values["boost_bonus"]))
     # Filters come last, so that they choose among the tokens that a constraint allows.
     chain += [*_constraint(values, tokenizer, opening), *_numeric(values, _FILTERS)]
     return _SEARCHES[strategy], keywords | {"processors": chain} | native

@@ -29,20 +29,21 @@ class Hypothesis:
     status: Status
 
 
-class Hypotheses(list[Hypothesis]):
+class Hypotheses(tables.Printable, list[Hypothesis]):
     """One input's hypotheses, best first: a list that prints as a table."""
 
-    def __repr__(self) -> str:
-        return tables.as_text(self._rows()) if self else "[]"
-
-    def _repr_html_(self) -> str | None:
-        return tables.as_html(self._rows()) if self else None
-
-    def _rows(self) -> list[dict[str, Any]]:
+    def rows(self) -> list[dict[str, Any]]:
         return [
             {"score": f"{x.score:.4f}", "status": x.status.name.lower(), "text": x.text}
             for x in self
         ]
+
+
+class Outputs(tables.Printable, list[Hypotheses]):
+    """Each input's hypotheses: a list that prints as a table."""
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [{"input": index, **row} for index, own in enumerate(self) for row in own.rows()]
 
 
 class Pipeline:
@@ -107,11 +108,11 @@ class Pipeline:
             checkpoint.json("config.json").get("n_positions", 512),
         )
 
-    def __call__(self, texts: str | Iterable[str], **overrides: Any) -> list[Hypotheses]:
+    def __call__(self, texts: str | Iterable[str], **overrides: Any) -> Outputs:
         """Returns the hypotheses of each text, in order. A lone string counts as one text."""
         values = self.settings(**overrides)
         prompts = self._encode_all(texts, values)
-        return self.generate(prompts, range(len(prompts)), values) if prompts else []
+        return Outputs(self.generate(prompts, range(len(prompts)), values) if prompts else [])
 
     def search(self, texts: str | Iterable[str], **overrides: Any) -> Result:
         """Returns the `Result`, with token scores, attention and, if asked for, the tree."""

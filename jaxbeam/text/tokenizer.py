@@ -55,6 +55,14 @@ class Tokenizer:
             raise ValueError(f"The model's vocabulary cannot spell {text!r}.")
         return ids
 
+    def spellings(self, text: str) -> list[list[int]]:
+        """Returns the ids of `text` after a space, and directly after other text."""
+        spaced, joined = self.encode_phrase(text, True), self.encode_phrase(text, False)
+        # Some tokenizers start every text with a token for a space.
+        if len(joined) > 1 and self.label(joined[0]) == " " and not text.startswith(" "):
+            joined = joined[1:]
+        return [spaced] if spaced == joined else [spaced, joined]
+
     @functools.cached_property
     def vocabulary(self) -> dict[str, int]:
         """Maps each token's name to its id."""

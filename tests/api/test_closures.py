@@ -123,7 +123,7 @@ def test_old_closures_and_their_weights_are_let_go():
 
 
 def test_a_search_imports_only_jax():
-    code = "import sys, jaxbeam; jaxbeam.beam_search, jaxbeam.DecodingLayer; print(*sys.modules)"
+    code = "import sys, jaxbeam; jaxbeam.beam_search, jaxbeam.from_nnx; print(*sys.modules)"
     modules = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout.split()

@@ -96,6 +96,10 @@ def test_beam_search(keywords, message):
         (lambda: processors.automaton([[1]], [True]), "state 1"),
         (lambda: processors.automaton([[0]], [False]), "accepts nothing"),
         (lambda: jb.greedy(MODEL, [[2]], max_new_tokens=2, num_beams=2), "num_beams"),
+        (
+            lambda: jb.alternatives(MODEL, [[2]], max_new_tokens=1, forced_prefix=[[3]]),
+            "shorter than max_new_tokens",
+        ),
         (lambda: jb.score(MODEL, [[2]], [[7]]), "continuation holds id 7"),
         (lambda: jb.ensemble([MODEL], [1, 2]), "weights"),
         (lambda: jb.beam_step([[1]], [[0.0]], [[0.0]], num_beams=1, eos_id=0), "candidates"),

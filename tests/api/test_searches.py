@@ -192,6 +192,18 @@ def test_a_loop_of_beam_steps_is_the_in_beam_search():
     assert_same((tokens, scores), (result.tokens, result.scores))
 
 
+def test_lists_may_be_arguments_of_jit():
+    keywords = {
+        "max_new_tokens": 5,
+        "eos_id": [1, 4],
+        "forced_prefix": [[], [3]],
+        "min_new_tokens": [2, 0],
+    }
+    arguments = (TABLE.model(2), [[2, 3], [5]])
+    jitted = jax.jit(jb.beam_search, static_argnames="max_new_tokens")
+    assert_same(jitted(*arguments, **keywords), jb.beam_search(*arguments, **keywords))
+
+
 def test_under_vmap():
     tables = [Table.random(seed) for seed in range(2)]
     models = jax.tree.map(lambda *x: np.stack(x), *(table.model(eos_id=1) for table in tables))

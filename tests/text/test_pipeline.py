@@ -38,7 +38,7 @@ def test_constraints_as_text(pipe):
         ({"regex": "[a-c]{2}-[0-9]+"}, "[a-c]{2}-[0-9]+"),
         ({"json_schema": '{"enum": [12, "b"]}'}, '12|"b"'),
         ({"require": ["ab", "c"]}, "(?s)(?=.* ab)(?=.* c).*"),
-        ({"forced_prefix": "Hi", "boost": "zz", "boost_bonus": 20, "stop": "zzz"}, "Hi.*zzz.*"),
+        ({"forced_prefix": "Hi", "boost": "zz", "boost_bonus": 20, "stop": "zz"}, "Hi zz"),
     ]:
         assert re.fullmatch(pattern, texts(**keywords)[0])
 
@@ -155,6 +155,14 @@ def test_every_preset_makes_a_valid_search(checkpoint, path):
         <= pipe.settings().items()
     )
     assert pipe("x", max_new_tokens=3, min_new_tokens=0)[0]
+
+
+@pytest.mark.download
+def test_punctuation_stops_a_tokenizer_that_starts_every_text_with_a_space():
+    best = jb.Pipeline.load()(
+        "translate English to German: Hello. I am here.", stop=".", strategy="greedy"
+    )[0][0]
+    assert (best.text, best.status) == ("Hallo.", jb.Status.STOP_SEQUENCE)
 
 
 def test_tables_show_text_as_text(pipe):

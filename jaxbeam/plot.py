@@ -53,7 +53,7 @@ def search_tree(result: Result, label: Callable[[int], str] = str, example: int 
     for path, total in totals.items():
         colour = _COLOURS["finished" if path in ends else "kept" if path in kept else "pruned"]
         x, y = len(path), rows[path]
-        text = f"{visible(label(path[-1]))}\n{total:.2f}" if path else "start"
+        text = f"{_shown(label(path[-1]))}\n{total:.2f}" if path else "start"
         box = {"boxstyle": "round,pad=0.3", "facecolor": "white", "edgecolor": colour}
         axes.text(
             x,
@@ -100,11 +100,15 @@ def attention(
     figure.colorbar(axes.imshow(weights, cmap="Blues", vmin=0), shrink=0.8)
     output = np.asarray(result.tokens[example, rank, :length])
     axes.set_xticks(
-        range(len(source)), [visible(label(int(x))) for x in source], rotation=90, **_PLAIN
+        range(len(source)), [_shown(label(int(x))) for x in source], rotation=90, **_PLAIN
     )
-    axes.set_yticks(range(length), [visible(label(int(x))) for x in output], **_PLAIN)
+    axes.set_yticks(range(length), [_shown(label(int(x))) for x in output], **_PLAIN)
     axes.set(xlabel="source", ylabel="output")
     return figure
+
+
+def _shown(text: str) -> str:
+    return visible(text) if text.strip(" ") else "␣" * len(text)
 
 
 def _beam_totals(result: Any, example: int) -> dict[Path, Any]:
