@@ -25,7 +25,7 @@ def attend(
         bias: Added to the scores; broadcasts likewise.
 
     Returns:
-        The output [rows, t, H, D], and the weights averaged over heads, [rows, t, S].
+        The output [rows, t, H, D], and the first head's weights, [rows, t, S].
     """
     rows, steps, heads, depth = queries.shape
     if steps > _MOST_QUERIES:
@@ -40,7 +40,7 @@ def attend(
     weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(jnp.float32).min))
     mixed = product("bgqs,bgsd->bgqd", weights.reshape(batch, groups, -1, slots), values)
     output = mixed.reshape(batch, heads, -1, depth).swapaxes(1, 2).reshape(queries.shape)
-    return output.astype(queries.dtype), weights.mean(1).reshape(rows, steps, slots)
+    return output.astype(queries.dtype), weights[:, 0].reshape(rows, steps, slots)
 
 
 def rotate(x: Array, positions: Array, frequencies: np.ndarray) -> Array:

@@ -26,7 +26,8 @@ class Cache(PyTree):
 class Transformer(Model):
     """A decoder-only or encoder-decoder transformer.
 
-    An encoder-decoder returns the extra "attention": its last layer's, averaged over the heads.
+    An encoder-decoder returns the extra "attention": its last layer's first head, which is also
+    what CTranslate2 reports and penalises.
     """
 
     params: dict[str, Any]
