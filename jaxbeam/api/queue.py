@@ -37,7 +37,10 @@ def places(model: Model, search: Search, request: Request, batch_size: int | Non
     if batch_size is None:
         rows = _ROWS_ON_CPU if jax.default_backend() == "cpu" else _ROWS_ON_ACCELERATOR
         batch_size = max(1, rows // search.strategy.width)
-    return batch_size if len(request.example) > checks.size("batch_size", batch_size) else None
+    size, examples = checks.size("batch_size", batch_size), len(request.example)
+    # A batch that fits is queued too, if dropping its finished examples would save much.
+    worth_it = examples > size or (examples >= 4 and examples * search.strategy.width > 32)
+    return min(size, examples) if worth_it else None
 
 
 def run(model: Model, search: Search, request: Request, size: int) -> Result:
@@ -73,7 +76,8 @@ def _decode(
 
     while len(waiting) <= smaller(size):
         size = smaller(size)
-    group, state = max(1, size // _REFILLS_PER_BATCH), None
+    queued, state = len(waiting) > size, None
+    group = max(1, size // _REFILLS_PER_BATCH) if queued else size
     bake = True
     owner = np.full(size, -1)  # The example in each place.
     while len(waiting) or (owner >= 0).any():
@@ -83,7 +87,7 @@ def _decode(
             if state is None:
                 state = _regroup(fresh, np.zeros(size, np.int32), owner < 0)
                 # Some example will need more room, so the first size is not worth a compile.
-                state = programs.grow(state)
+                state = programs.grow(state) if queued else state
             state = _insert(state, jax.tree.leaves(fresh), free[: len(examples)].astype(np.int32))
             owner[free[: len(examples)]] = examples
         assert state is not None

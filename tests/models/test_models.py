@@ -117,7 +117,7 @@ def test_a_queue_gives_the_results_of_one_batch_in_order(tiny_model, name):
     }
     assert_same(
         jb.beam_search(model, prompts, batch_size=8, **settings),
-        jb.beam_search(model, prompts, batch_size=21, **settings),
+        jax.jit(lambda model: jb.beam_search(model, prompts, **settings))(model),
         1e-4,
     )
 
