@@ -35,11 +35,12 @@ def as_prompt(name: str, sequences: Any, mask: Any) -> Prompt:
             f"{mask.dtype}{list(mask.shape)}."
         )
     # Arrays that are on the host stay there, where they can be checked even inside `jit`.
-    on_host = not isinstance(sequences, jax.Array) and not isinstance(mask, jax.Array)
-    xp: Any = np if on_host else jnp
     real = mask.astype(bool)
-    order = xp.argsort(~real, axis=1, stable=True)
-    tokens = xp.take_along_axis(xp.where(real, sequences, 0), order, axis=1)
+    if isinstance(sequences, jax.Array) or isinstance(mask, jax.Array):
+        tokens: Any = lax.sort_key_val(~real, jnp.where(real, sequences, 0))[1]
+    else:
+        order = np.argsort(~real, axis=1, kind="stable")
+        tokens = np.take_along_axis(np.where(real, sequences, 0), order, axis=1)
     return Prompt(checks.integers(name, tokens), real.astype(np.int32).sum(1, dtype=np.int32))
 
 

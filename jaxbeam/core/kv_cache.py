@@ -105,8 +105,10 @@ class KVCache(CacheNode):
         def write(layers: tuple[Array, ...], new: Array) -> tuple[Array, ...]:
             new = new.reshape(batch, -1, *new.shape[2:]).swapaxes(1, 2).astype(layers[layer].dtype)
             if new.shape[2] < size:  # Otherwise it is a prompt that fills the cache.
-                put = jax.vmap(lambda old, i, x: old.at[i].set(x, mode="drop"), (0, None, 0))
-                new = jax.vmap(put)(layers[layer], claim.slots, new)
+                # With indices of its own for each head, older XLA does not transpose the cache.
+                slots = jnp.broadcast_to(claim.slots[:, None], new.shape[:3])
+                put = jax.vmap(jax.vmap(lambda old, i, x: old.at[i].set(x, mode="drop")))
+                new = put(layers[layer], slots, new)
             return (*layers[:layer], new, *layers[layer + 1 :])
 
         cache = self.replace(keys=write(self.keys, keys), values=write(self.values, values))
