@@ -28,7 +28,9 @@ def attending_uniformly(tables, ids, cache):
 
 
 def keywords_for(options):
-    options = dict(options)
+    # Settings that do nothing stand in for absent ones, so that more cases share a program.
+    options = {"repetition_penalty": 1.0, "suppress_sequences": [[0, 0]] * 4} | options
+    options["eos_id"] = np.int32([[*options["eos_id"], -1, -1][:2]])
     makers = ("repetition_penalty", "no_repeat_ngram", "suppress_sequences")
     processors = [
         getattr(jb.processors, name)(options.pop(name)) for name in makers if name in options

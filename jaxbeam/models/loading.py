@@ -25,8 +25,8 @@ def load(
 
     Args:
         name: A folder, or a name such as "openai-community/gpt2". Weights must be safetensors.
-        dtype: "float32", "bfloat16" or "int8". The last two are approximate. On a CPU they need
-            JAX 0.12 to be much faster; on older versions they mainly save memory.
+        dtype: "float32", "bfloat16" or "int8". The last two are approximate. On a CPU they are
+            faster from JAX 0.12 on; before that they save memory, but are slower than float32.
         bake_weights: Compile the weights into the decoding loop. On a CPU with JAX 0.12 it then
             runs faster, but each shape takes seconds longer to compile and holds its own copy.
         attention_window: Lets a token attend to only this many decoder positions, its own
