@@ -35,6 +35,8 @@ _MODULES = {
     "processors": "processors",
     "rules": "rules",
 }
+# Without what needs an extra or NNX, so that `import *` and `help` work on any install.
+__all__ = sorted({"axlearn", "linen", "processors", "rules"}.union(*_HOMES.values()) - {"Pipeline"})
 
 if TYPE_CHECKING:
     from jaxbeam import axlearn as axlearn
@@ -87,4 +89,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted([*_MODULES, *(name for names in _HOMES.values() for name in names)])
+    return [*__all__, "__version__"]

@@ -67,7 +67,7 @@ def check_model(
             raise CacheMismatch(_explain(gaps, atol, tokens.shape[1] - 1, index))
         worst = max(worst, float(gaps.max()))
         if index >= _STEPS_BEFORE_REORDERING:
-            parents = np.tile(np.int32([2, 0, 0] if index % 2 else [1, 2, 0]), (batch, 1))
+            parents = np.tile(np.array([2, 0, 0] if index % 2 else [1, 2, 0], np.int32), (batch, 1))
             cache = caches.reorder(cache, axes, parents)  # type: ignore[arg-type]
             tokens = tokens[(parents + _BEAMS * np.arange(batch)[:, None]).ravel()]
         tokens = np.append(

@@ -21,7 +21,7 @@ def as_prompt(name: str, sequences: Any, mask: Any) -> Prompt:
         if mask is not None:
             raise ValueError(f"{name}_mask goes with an array. Lists of ids need no mask.")
         table = checks.id_table(name, sequences)
-        return Prompt(table.clip(min=0), np.int32(list(map(len, sequences))))  # type: ignore[arg-type]
+        return Prompt(table.clip(min=0), np.array(list(map(len, sequences)), np.int32))  # type: ignore[arg-type]
     if sequences.ndim != 2:
         raise ValueError(f"{name} must have shape [batch, length], got {sequences.shape}.")
     if mask is None:

@@ -191,7 +191,7 @@ def feed_in_lockstep(model: Model, prompt: Prompt, cache: Any, chunk: int = 1) -
 
 def is_debugging() -> bool:
     """Says whether `jit` is off, as under `loop="python"`."""
-    return jax.config.jax_disable_jit
+    return jax.config.values["jax_disable_jit"]
 
 
 def as_arrays(tree: Any) -> Any:

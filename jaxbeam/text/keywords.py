@@ -87,7 +87,7 @@ def build(
         keywords["replace"] = False
     if strategy in SETTINGS["seed"].strategies:
         seed = secrets.randbits(31) if values["seed"] is None else values["seed"]
-        keywords["prng_key"] = _keys(jax.random.key(seed), np.uint32(numbers))
+        keywords["prng_key"] = _keys(jax.random.key(seed), np.array(numbers, np.uint32))
     if values["forced_prefix"] is not None:
         keywords["forced_prefix"] = [opening(values["forced_prefix"])] * batch
     if values["stop"]:
