@@ -169,6 +169,7 @@ class TestEveryMember:
         assert (result.scores[1] == -np.inf).all()
         assert_same(row(result, 2), row(decode(name), 2))
 
+    @pytest.mark.slow
     def test_inside_jit_with_x64_and_strict_promotion_and_lowered_for_accelerators(self, name):
         (model, ids), keywords = arguments(name, (0, 1, 2))
         mask = keywords.pop("prompt_mask")

@@ -29,7 +29,7 @@ def assert_prints(actual, expected):
 def with_examples():
     for page in PAGES:
         if "```python" in (text := page.read_text(encoding="utf-8")):
-            marks = [pytest.mark.download] * ("Pipeline.load(" in text)
+            marks = pytest.mark.download if "Pipeline.load(" in text else pytest.mark.slow
             yield pytest.param(text, id=page.stem, marks=marks)
 
 

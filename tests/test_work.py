@@ -39,6 +39,7 @@ def test_the_loop_never_copies_tiles_or_gathers_keys(tiny_model, name):
     assert sorted(state.cache.past.keys[0].shape) not in moved
 
 
+@pytest.mark.slow
 def test_no_feature_sorts_the_vocabulary():
     chain = [
         processors.top_k(5),

@@ -15,6 +15,8 @@ from jax.sharding import PartitionSpec as P
 import jaxbeam as jb
 from tests.tables import Table, assert_same
 
+pytestmark = pytest.mark.slow
+
 IDS = np.random.default_rng(0).integers(2, 7, (4, 5), dtype=np.int32)
 MASK = np.arange(5) < np.array([[5], [1], [3], [4]])
 COLLECTIVE = re.compile(

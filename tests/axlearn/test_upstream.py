@@ -10,6 +10,8 @@ import pytest
 
 from jaxbeam.axlearn import decoding
 
+pytestmark = pytest.mark.slow
+
 WHEEL = importlib.util.find_spec("axlearn")
 # These call private helpers, pass the older `out_of_prompt`, or need a vocabulary file.
 LEFT_OUT = (

@@ -98,6 +98,7 @@ def test_baked_weights_change_neither_results_nor_global_settings(tiny_model):
 
 
 @pytest.mark.parametrize("name", ["llama3", "t5"])
+@pytest.mark.slow
 def test_with_x64_and_strict_promotion(tiny_model, name):
     model = tiny_model(name)
     with with_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
@@ -107,6 +108,7 @@ def test_with_x64_and_strict_promotion(tiny_model, name):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "t5"])
+@pytest.mark.slow
 def test_a_queue_gives_the_results_of_one_batch_in_order(tiny_model, name):
     rng, model = np.random.default_rng(0), tiny_model(name)
     prompts = [rng.integers(2, 260, n).tolist() for n in [*rng.integers(1, 30, 20), 200]]
@@ -122,6 +124,7 @@ def test_a_queue_gives_the_results_of_one_batch_in_order(tiny_model, name):
     )
 
 
+@pytest.mark.slow
 def test_samples_fill_the_cache_which_grows_in_and_outside_jit(tiny_model):
     def draw(model):
         return jb.sample(

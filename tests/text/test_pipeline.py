@@ -160,9 +160,9 @@ def test_every_preset_makes_a_valid_search(checkpoint, path):
 @pytest.mark.download
 def test_punctuation_stops_a_tokenizer_that_starts_every_text_with_a_space():
     best = jb.Pipeline.load()(
-        "translate English to German: Hello. I am here.", stop=".", strategy="greedy"
+        "translate English to German: Hello. I am here.", stop=",", strategy="greedy"
     )[0][0]
-    assert (best.text, best.status) == ("Hallo.", jb.Status.STOP_SEQUENCE)
+    assert (best.text, best.status) == ("Hallo,", jb.Status.STOP_SEQUENCE)
 
 
 def test_tables_show_text_as_text(pipe):
