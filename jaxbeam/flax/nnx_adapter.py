@@ -40,7 +40,7 @@ def adapt_nnx(
 
 @dataclasses.dataclass(frozen=True)
 class _CausalByCache:
-    """Flax 0.12 takes a decoding step's one query to be position 0, if `is_causal` is set."""
+    """Flax 0.12.8 takes a decoding step's one query to be position 0, if `is_causal` is set."""
 
     fn: Callable[..., Array]
 

@@ -187,5 +187,11 @@ def test_the_is_causal_trap_is_avoided_by_the_adapter_and_caught_by_the_checker(
         return live(ids)[:, 0], nnx.state(live, nnx.Cache)
 
     by_hand = jb.from_closure(tokens_to_scores, cache)
-    with pytest.raises(jb.CacheMismatch, match="is_causal"):
-        jb.check_model(by_hand, TOKENS, forward)
+    stepper = nnx.clone(module)
+    second = [stepper(TOKENS[:, i, None]) for i in range(2)][1]
+    # Flax 0.12.8 has the fault, and 0.12.12 does not.
+    if jnp.allclose(second[:, 0], forward(TOKENS)[:, 1], atol=1e-4):
+        assert jb.check_model(by_hand, TOKENS, forward) < 1e-4
+    else:
+        with pytest.raises(jb.CacheMismatch, match="is_causal"):
+            jb.check_model(by_hand, TOKENS, forward)
