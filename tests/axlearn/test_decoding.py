@@ -186,6 +186,13 @@ class TestDecodingLayer:
         assert outputs.sequences[:, 1].tolist() == expected
         assert outputs.token_scores[1, 0, 0] == pytest.approx(np.log(1 / 8))
 
+    @pytest.mark.parametrize("method", ["beam_search_decode", "sample_decode"])
+    def test_lowers_for_accelerators(self, method):
+        decode = getattr(decoder.DecodingLayer(Pointer()), method)
+        program = jax.jit(lambda: decode(**self.inputs()).sequences)
+        exported = jax.export.export(program, platforms=["cuda", "tpu"])()
+        assert exported.out_avals[0].shape == (2, 2, 5)
+
     def test_bad_prefixes(self):
         layer = decoder.DecodingLayer(Pointer())
         with pytest.raises(ValueError, match='"prefix"'):
