@@ -3,7 +3,6 @@
 Activations stay in float32. The weights' dtype sets how matrix products are done.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -15,30 +14,7 @@ from jaxbeam.core import attention
 from jaxbeam.core.arrays import arange, take
 from jaxbeam.core.kv_cache import Claim, KVCache, SourceCache
 from jaxbeam.models.architecture import ACTIVATIONS, Architecture
-
-
-def project(x: Array, weights: Mapping[str, Array]) -> Array:
-    """Returns x @ kernel + bias. An int8 kernel has a scale per column, and x gets one per row."""
-    kernel, rows = weights["kernel"], x.reshape(-1, x.shape[-1])
-    if kernel.dtype == jnp.int8:
-        step = jnp.maximum(jnp.abs(rows).max(1, keepdims=True), 1e-30) / 127
-        quantised = jnp.round(rows / step).astype(jnp.int8)
-        y = jnp.dot(quantised, kernel, preferred_element_type=jnp.int32).astype(jnp.float32)
-        y *= step * weights["scale"][None]
-    else:
-        y = attention.product("ri,io->ro", rows, kernel)
-    if "bias" in weights:
-        y += weights["bias"][None]
-    return y.reshape(*x.shape[:-1], -1)
-
-
-def project_logits(x: Array, head: Mapping[str, Any]) -> Array:
-    """`project`, for an output projection that `Weights.head` may have taken apart."""
-    if "channels" not in head:
-        return project(x, head)
-    mean, spread, loud = (head["channels"][name] for name in ("mean", "spread", "loud"))
-    exact = project(x[..., loud], {"kernel": head["loud_kernel"]})
-    return project(x * spread[None, None], head) + exact + project(x, {"kernel": mean[:, None]})
+from jaxbeam.models.products import project
 
 
 class Block(nn.Module):

@@ -59,4 +59,5 @@ def load(
         rebatchable=True,
         bake_weights=bake_weights,
     )
-    return Transformer(family.parameters(config, arch, Weights(checkpoint, dtype)), arch, traits)
+    weights = Weights(checkpoint, dtype, bake_weights)
+    return Transformer(family.parameters(config, arch, weights), arch, traits)

@@ -12,7 +12,8 @@ from jaxbeam.core.kv_cache import KVCache, SourceCache
 from jaxbeam.core.model import Model, Output, Prompt, Traits, spread_logits
 from jaxbeam.core.pytree import PyTree, static
 from jaxbeam.models.architecture import Architecture
-from jaxbeam.models.blocks import Decoder, Encoder, project_logits
+from jaxbeam.models.blocks import Decoder, Encoder
+from jaxbeam.models.products import project_logits, select_outputs
 
 
 class Cache(PyTree):
@@ -61,16 +62,13 @@ class Transformer(Model):
         return SHARED
 
     def with_shortlist(self, ids: Array) -> Model:
-        head = {
-            name: x if name == "channels" else jnp.take(x, ids, axis=-1, mode="clip")
-            for name, x in self.params["head"].items()
-        }
+        head = select_outputs(self.params["head"], ids)
         # These weights are new in every call, and baking them would compile every time.
         traits = dataclasses.replace(self.traits, bake_weights=False)
         return self.replace(params=self.params | {"head": head}, shortlist=ids, traits=traits)
 
     def __repr__(self) -> str:
-        dtype = self.params["head"]["kernel"].dtype
+        dtype = "int8" if "scale" in self.params["head"] else self.params["embedding"].dtype
         return f"Transformer(layers={self.arch.layers}, width={self.arch.width}, dtype={dtype})"
 
     def _embed(self, tokens: Array) -> Array:

@@ -1,0 +1,78 @@
+"""Products with a model's weights, each in the form that XLA's CPU kernels run fastest."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxbeam.core import attention
+
+_FEW_ROWS = 16
+
+
+def project(x: Array, weights: Mapping[str, Array]) -> Array:
+    """Returns x [..., inputs] times the weights, plus their bias.
+
+    They are a "kernel" [inputs, outputs] or, in int8 only, "by_output" [outputs, inputs].
+    """
+    rows = x.reshape(-1, x.shape[-1])
+    if "scale" in weights:
+        y = _quantised_product(rows, weights)
+    elif weights["kernel"].dtype == jnp.float32:
+        y = attention.product("ri,io->ro", rows, weights["kernel"])
+    else:
+        y = attention.product("ri,io->ro", _at_least(2, rows), weights["kernel"])[: len(rows)]
+    if "bias" in weights:
+        y += weights["bias"][None]
+    return y.reshape(*x.shape[:-1], -1)
+
+
+def project_logits(x: Array, head: Mapping[str, Any]) -> Array:
+    """`project`, for an output projection that `Weights.head` may have taken apart."""
+    if "channels" not in head:
+        return project(x, head)
+    mean, spread, loud = (head["channels"][name] for name in ("mean", "spread", "loud"))
+    logits = project(x * spread[None, None], head) + project(x, {"kernel": mean[:, None]})
+    # Term by term, these join the pass that scales the logits. A product would add two passes.
+    for channel, weights in zip(jnp.unstack(x[..., loud], axis=-1), head["loud"], strict=True):
+        logits += channel[..., None] * weights[None, None]
+    return logits
+
+
+def select_outputs(head: Mapping[str, Any], ids: Array) -> dict[str, Any]:
+    """Returns the output projection for the tokens `ids` alone."""
+
+    def select(name: str, x: Array) -> Array:
+        return jnp.take(x, ids, axis=0 if name == "by_output" else -1, mode="clip")
+
+    return {name: x if name == "channels" else select(name, x) for name, x in head.items()}
+
+
+@jax.jit
+def _quantised_product(rows: Array, weights: Mapping[str, Array]) -> Array:
+    """The weights have a scale per output, and each row gets one of its own."""
+
+    def multiply(left: Array, right: Array, right_axis: int) -> Array:
+        axes = (([1], [right_axis]), ([], []))
+        return lax.dot_general(left, right, axes, preferred_element_type=jnp.int32)
+
+    rows = lax.optimization_barrier(rows)  # or both passes below would compute them anew
+    step = jnp.maximum(jnp.abs(rows).max(1, keepdims=True), 1e-30) / 127
+    x = _at_least(2, jnp.round(rows / step).astype(jnp.int8))
+    if "kernel" in weights:
+        y = multiply(x, weights["kernel"], 0)
+    elif len(x) > _FEW_ROWS:
+        y = multiply(x, weights["by_output"], 1)
+    else:
+        # XLA repacks the right operand in every step, so that had better be the small one. Its
+        # kernels come in powers of two, and without the barrier it would swap the operands back.
+        x = _at_least(1 << (len(x) - 1).bit_length(), x)
+        y = lax.optimization_barrier(multiply(weights["by_output"], x, 1)).T
+    return y[: len(rows)].astype(jnp.float32) * (step * weights["scale"][None])
+
+
+def _at_least(size: int, rows: Array) -> Array:
+    """Pads with rows of zeros. For a single row, XLA would widen all the weights first."""
+    return jnp.pad(rows, [(0, max(0, size - len(rows))), (0, 0)])
