@@ -21,7 +21,7 @@ from jaxbeam.core.result import Result
 from jaxbeam.search.state import Request, Search, State
 
 # Enough rows to keep the matrix units busy. More would only make more of them wait.
-_ROWS_ON_CPU, _ROWS_ON_ACCELERATOR = 64, 1024
+_ROWS_ON_CPU, _ROWS_ON_ACCELERATOR = 128, 1024
 _REFILLS_PER_BATCH = 8
 _USUAL_OUTPUT_SLOTS = 128
 

@@ -70,7 +70,9 @@ def _beam_step(
     only_first = jnp.where(arange(scores.shape[-1], 3) == 0, 0, jnp.float32(-jnp.inf))
     offers = jnp.where(finished[..., None], only_first, scores if accumulated else jnp.log(scores))
     adds = finished | (pre_scores == -jnp.inf) | (not accumulated)
-    totals, parents, columns = topk.top_k(offers, jnp.where(adds, pre_scores, 0), width)
+    totals, parents, columns = topk.top_k(
+        topk.Scores(offers), jnp.where(adds, pre_scores, 0), width
+    )
 
     tokens = columns
     if ids is not None:

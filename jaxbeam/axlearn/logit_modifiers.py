@@ -53,7 +53,7 @@ class _TopK(PyTree):
 
     def __call__(self, logits: Array) -> Array:
         rows = jnp.asarray(logits, jnp.float32).reshape(-1, 1, logits.shape[-1])
-        threshold = topk.top_k_per_row(rows, self.k)[0][..., -1:]
+        threshold = topk.top_k_per_row(topk.Scores(rows), self.k)[0][..., -1:]
         return jnp.where((rows < threshold).reshape(logits.shape), NEG_INF, logits)
 
 

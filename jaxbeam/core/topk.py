@@ -4,42 +4,72 @@ The k best entries lie in the k blocks with the highest maxima. So one cheap pas
 maxima, and only those blocks are ranked.
 """
 
+from typing import Self
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxbeam.core.arrays import arange, highest, take
+from jaxbeam.core.pytree import PyTree
 
 BLOCK = 128
 
 
+class Scores(PyTree):
+    """Scores [B, K, V] that are `values` less a `shift` [B, K].
+
+    Only the entries that are looked at get shifted, so a log-softmax is never written out.
+    """
+
+    values: Array
+    shift: Array | None = None
+
+    def normalized(self) -> Self:
+        """Returns log-probabilities. A row that is all -inf stays so."""
+        return self.replace(shift=_log_sum_exp(self.values, empty=0.0))
+
+    def whole(self) -> Array:
+        """Returns every score, at the cost of a pass over them."""
+        return self.shifted(self.values)
+
+    def shifted(self, values: Array, beams: Array | None = None) -> Array:
+        """Shifts `values` [B, K, M], or [B, N, M] that were read from `beams` [B, N]."""
+        if self.shift is None:
+            return values
+        return values - (self.shift if beams is None else take(self.shift, beams))[..., None]
+
+    def by_row(self) -> Self:
+        """Makes each beam an example of its own: [B × K, 1, V]."""
+        return jax.tree.map(lambda x: x.reshape(-1, 1, *x.shape[2:]), self)
+
+
 def log_softmax(logits: Array) -> Array:
     """Normalises the last axis. A row that is all -inf stays so."""
-    return logits - _log_sum_exp(logits, empty=0.0)[..., None]
+    return Scores(logits).normalized().whole()
 
 
-def top_k(scores: Array, offsets: Array, k: int) -> tuple[Array, Array, Array]:
+def top_k(scores: Scores, offsets: Array, k: int) -> tuple[Array, Array, Array]:
     """Finds each example's k highest `scores` [B, K, V] + `offsets` [B, K].
 
     Returns the sums, their beams and their columns, each [B, k], highest first. Ties go to the
     lower beam, then the lower column. NaN comes first, as +inf; places left over hold -inf.
     """
-    size = _block_size(scores)
-    maxima = lax.reduce_window(
-        scores, -jnp.inf, lax.max, (1, 1, size), (1, 1, size), _padding(scores, size)
-    )
-    return _rank_blocks(*_best_blocks(scores, offsets, _add(maxima, offsets), k)[1:], k)
+    window = (1, 1, _block_size(scores))
+    maxima = lax.reduce_window(scores.values, -jnp.inf, lax.max, window, window, _padding(scores))
+    maxima = _add(scores.shifted(maxima), offsets)
+    return _rank_blocks(*_best_blocks(scores, offsets, maxima, k)[1:], k)
 
 
-def top_k_per_row(scores: Array, k: int) -> tuple[Array, Array]:
+def top_k_per_row(scores: Scores, k: int) -> tuple[Array, Array]:
     """Finds the k highest of each row of `scores` [B, K, V]: values and columns, [B, K, k]."""
-    rows = scores.reshape(-1, 1, scores.shape[-1])
-    values, _, columns = top_k(rows, jnp.zeros(rows.shape[:2], scores.dtype), k)
-    return values.reshape(*scores.shape[:2], k), columns.reshape(*scores.shape[:2], k)
+    rows, shape = scores.by_row(), (*scores.values.shape[:2], k)
+    values, _, columns = top_k(rows, jnp.zeros(rows.values.shape[:2], rows.values.dtype), k)
+    return values.reshape(shape), columns.reshape(shape)
 
 
 def draw_k(
-    keys: Array, scores: Array, offsets: Array, k: int, ceilings: Array | None = None
+    keys: Array, scores: Scores, offsets: Array, k: int, ceilings: Array | None = None
 ) -> tuple[Array, Array, Array]:
     """Like `top_k` after adding Gumbel noise: k draws without replacement, in order.
 
@@ -47,10 +77,9 @@ def draw_k(
     noise is drawn per block, and per entry only within the blocks that won. With `ceilings`
     [B, K], each beam's highest entry is conditioned to equal its ceiling. `keys` is [B].
     """
-    size = _block_size(scores)
-    padded = jnp.pad(scores, _padding(scores, size), constant_values=-jnp.inf)
-    mass = _log_sum_exp(padded.reshape(*scores.shape[:2], -1, size), empty=-jnp.inf)
-    maxima = _perturb(keys, 0, _add(mass, offsets))
+    padded = jnp.pad(scores.values, _padding(scores), constant_values=-jnp.inf)
+    mass = _log_sum_exp(padded.reshape(*offsets.shape, -1, _block_size(scores)), empty=-jnp.inf)
+    maxima = _perturb(keys, 0, _add(scores.shifted(mass), offsets))
     if ceilings is not None:
         maxima = _condition_on_maximum(maxima, ceilings)
     block_maxima, sums, beams, columns = _best_blocks(scores, offsets, maxima, k)
@@ -74,12 +103,12 @@ def nucleus_threshold(weights: Array, p: Array) -> Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
-def _block_size(scores: Array) -> int:
-    return min(BLOCK, scores.shape[-1])
+def _block_size(scores: Scores) -> int:
+    return min(BLOCK, scores.values.shape[-1])
 
 
-def _padding(scores: Array, size: int) -> list[tuple[int, int]]:
-    return [(0, 0), (0, 0), (0, -scores.shape[-1] % size)]
+def _padding(scores: Scores) -> list[tuple[int, int]]:
+    return [(0, 0), (0, 0), (0, -scores.values.shape[-1] % _block_size(scores))]
 
 
 def _log_sum_exp(x: Array, empty: float) -> Array:
@@ -97,7 +126,7 @@ def _add(values: Array, offsets: Array) -> Array:
 
 
 def _best_blocks(
-    scores: Array, offsets: Array, maxima: Array, k: int
+    scores: Scores, offsets: Array, maxima: Array, k: int
 ) -> tuple[Array, Array, Array, Array]:
     """Returns the k best blocks' maxima [B, k], sums [B, k, size], beams and first columns."""
     batch, _, blocks_per_beam = maxima.shape
@@ -107,11 +136,12 @@ def _best_blocks(
     blocks = jnp.sort(highest(maxima, min(k, maxima.shape[1]))[1], axis=1)
     beams, starts = blocks // blocks_per_beam, blocks % blocks_per_beam * size
     # A short last block is read with part of its neighbour, which saves padding the scores.
-    reads = jnp.minimum(starts, scores.shape[-1] - size)
+    reads = jnp.minimum(starts, scores.values.shape[-1] - size)
     read = jax.vmap(
         lambda x, beam, at: lax.dynamic_slice(x, (beam, at), (1, size))[0], (None, 0, 0)
     )
-    sums = _add(jax.vmap(read)(scores, beams, reads), take(offsets, beams))
+    values = jax.vmap(read)(scores.values, beams, reads)
+    sums = _add(scores.shifted(values, beams), take(offsets, beams))
     sums = jnp.where(arange(size, 3) >= (starts - reads)[..., None], sums, -jnp.inf)
     return take(maxima, blocks), sums, beams, reads
 

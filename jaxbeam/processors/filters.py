@@ -17,7 +17,7 @@ class _TopK(Processor):
     def __call__(self, scores: Array, context: Context) -> Array:
         if self.k >= scores.shape[-1]:
             return scores
-        values, ids = topk.top_k_per_row(scores, self.k)
+        values, ids = topk.top_k_per_row(topk.Scores(scores), self.k)
         kept = jnp.where(values == -jnp.inf, NO_TOKEN, ids)
         return scatter(jnp.full_like(scores, -jnp.inf), kept, gather(scores, ids))
 

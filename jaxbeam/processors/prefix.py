@@ -57,7 +57,7 @@ class Branch(Processor):
         width = scores.shape[1]
         # Every group has followed the same prefix, so the first beam speaks for all.
         options = scatter(scores[:, :1], context.eos_ids[:, None], -jnp.inf)
-        log_probs, ids = topk.top_k_per_row(topk.log_softmax(options), self.groups)
+        log_probs, ids = topk.top_k_per_row(topk.Scores(options).normalized(), self.groups)
         likely = (log_probs > -jnp.inf) & (log_probs >= jnp.log(self.min_prob))
         group = arange(width) // (width // self.groups)
         allowed = jnp.where(likely, ids, NO_TOKEN)[:, 0, group, None]

@@ -8,6 +8,7 @@ from jaxbeam.core.arrays import NO_TOKEN, arange, concatenate, count, scatter, t
 from jaxbeam.core.brevity import BrevityPenaltyFn
 from jaxbeam.core.pytree import static
 from jaxbeam.core.result import Status
+from jaxbeam.core.topk import Scores
 from jaxbeam.search.rule import Pool, Rule
 from jaxbeam.search.selectors import Selector
 from jaxbeam.search.strategy import Frontier, Nodes, Strategy
@@ -37,7 +38,7 @@ class Beam(Strategy):
         return super().init(batch)[0], Pool(empty, jnp.zeros(batch, jnp.int32), no, no)
 
     def step(
-        self, frontier: Frontier, memory: Pool, ranking: Array | None = None
+        self, frontier: Frontier, memory: Pool, ranking: Scores | None = None
     ) -> tuple[Nodes, Pool]:
         frontier = self.selector.revise(frontier)
         context, width = frontier.context, self.num_beams
@@ -99,7 +100,7 @@ class Groups(Strategy):
         def choose(taken: Array, group: Array) -> tuple[Array, tuple[Nodes, Pool]]:
             part = _part(frontier, group, size)
             pool = jax.tree.map(lambda x: x[:, group], memory)
-            ranking = scatter(part.log_probs, taken[:, None], -self.penalty, "add")
+            ranking = Scores(scatter(part.log_probs.whole(), taken[:, None], -self.penalty, "add"))
             beams, new_pool = self.beam.step(part, pool, ranking)
             tokens = jnp.where(beams.live, beams.token, NO_TOKEN)
             taken = lax.dynamic_update_slice_in_dim(taken, tokens, group * size, axis=1)
@@ -143,7 +144,7 @@ def _part(frontier: Frontier, group: Array, size: int) -> Frontier:
     context, key = frontier.context, frontier.key
     return Frontier(
         beams=jax.tree.map(cut, frontier.beams),
-        log_probs=cut(frontier.log_probs),
+        log_probs=jax.tree.map(cut, frontier.log_probs),
         coverage=jax.tree.map(cut, frontier.coverage),
         key=None if key is None else jax.vmap(jax.random.fold_in, (0, None))(key, group),
         context=context.replace(history=cut(context.history), endings=cut(context.endings)),

@@ -50,7 +50,7 @@ class Sample(Greedy):
     def choose(self, frontier: Frontier) -> Nodes:
         assert frontier.key is not None
         keys = jax.vmap(lambda key: jax.random.split(key, self.width))(frontier.key).reshape(-1)
-        rows = frontier.log_probs.reshape(len(keys), 1, -1)
+        rows = frontier.log_probs.by_row()
         tokens = topk.draw_k(keys, rows, jnp.zeros((len(keys), 1), jnp.float32), 1)[2]
         return frontier.extend_each(tokens.reshape(-1, self.width, 1))
 

@@ -24,7 +24,7 @@ class Selector(Tracker):
         """May change the beams' totals before anything is chosen."""
         return frontier
 
-    def candidates(self, frontier: Frontier, ranking: Array, n: int) -> Nodes:
+    def candidates(self, frontier: Frontier, ranking: topk.Scores, n: int) -> Nodes:
         """Returns n candidates, best first. `ranking` [B, K, V] stands in for the log-probs."""
         totals, parents, tokens = topk.top_k(ranking, frontier.beams.live_totals, n)
         return frontier.extend(parents, tokens, totals > -jnp.inf)
@@ -33,7 +33,7 @@ class Selector(Tracker):
 class Sampled(Selector):
     """Draws candidates without replacement, in proportion to exp(total)."""
 
-    def candidates(self, frontier: Frontier, ranking: Array, n: int) -> Nodes:
+    def candidates(self, frontier: Frontier, ranking: topk.Scores, n: int) -> Nodes:
         assert frontier.key is not None
         totals = frontier.beams.live_totals
         noisy, parents, tokens = topk.draw_k(frontier.key, ranking, totals, n)
@@ -88,7 +88,7 @@ class RequiredPhrases(Selector):
         match = phrases.advance(table, match, tokens)
         return match, met | (match & phrases.is_last(table)).any(-1)
 
-    def candidates(self, frontier: Frontier, ranking: Array, n: int) -> Nodes:
+    def candidates(self, frontier: Frontier, ranking: topk.Scores, n: int) -> Nodes:
         context, table = frontier.context, self._table(frontier.context)
         match, met = context.state
         progress = phrases.matched_lengths(match).max(-1, keepdims=True)

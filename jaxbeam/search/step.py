@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbeam.core import cache, topk
+from jaxbeam.core import cache
 from jaxbeam.core.arrays import NO_TOKEN, arange, take, where
 from jaxbeam.core.result import SearchTree, Status
+from jaxbeam.core.topk import Scores
+from jaxbeam.processors.bans import Ban
 from jaxbeam.processors.base import Context, Processor
 from jaxbeam.search.state import Search, State
 from jaxbeam.search.strategy import Frontier, Nodes
@@ -73,22 +75,24 @@ def advance(search: Search, state: State, logits: Array, extras: dict[str, Array
     return state.replace(beams=beams, done=state.done | strategy.done(beams, memory))
 
 
-def _log_probs(search: Search, state: State, logits: Array, context: Context) -> Array:
+def _log_probs(search: Search, state: State, logits: Array, context: Context) -> Scores:
     states = iter(state.tracked)
 
-    def apply(processors: tuple[Processor, ...], scores: Array) -> Array:
+    def apply(processors: tuple[Processor, ...], scores: Scores) -> Scores:
         for processor in processors:
-            changed = processor(scores, context.replace(state=next(states)))
-            if jnp.shape(changed) != scores.shape:
+            if not isinstance(processor, Ban):  # A ban does the same whatever the shift.
+                scores = Scores(scores.whole())
+            changed = processor(scores.values, context.replace(state=next(states)))
+            if jnp.shape(changed) != logits.shape:
                 raise ValueError(
                     f"A processor returned shape {jnp.shape(changed)}. It must return scores "
-                    f"[batch, beams, vocabulary], here {scores.shape}."
+                    f"[batch, beams, vocabulary], here {logits.shape}."
                 )
-            scores = changed.astype(jnp.float32)
+            scores = scores.replace(values=changed.astype(jnp.float32))
         return scores
 
-    scores = apply(search.on_logits, logits)
-    return apply(search.on_log_probs, topk.log_softmax(scores) if search.normalize else scores)
+    scores = apply(search.on_logits, Scores(logits))
+    return apply(search.on_log_probs, scores.normalized() if search.normalize else scores)
 
 
 def _coverage(

@@ -9,6 +9,7 @@ from jaxbeam.core.arrays import arange, highest, take, where
 from jaxbeam.core.brevity import BrevityPenaltyFn
 from jaxbeam.core.pytree import PyTree
 from jaxbeam.core.result import Status
+from jaxbeam.core.topk import Scores
 from jaxbeam.processors.base import Context, Tracker
 
 
@@ -73,7 +74,7 @@ class Frontier(PyTree):
     """The beams of one step, and the log-probabilities of their next tokens."""
 
     beams: Nodes  # [B, K]
-    log_probs: Array  # [B, K, V]
+    log_probs: Scores  # [B, K, V]
     coverage: Array | None  # [B, K]: the coverage penalty of each beam's children
     key: Array | None  # [B]: random keys for this step
     context: Context  # Its `state` is that of the strategy's tracker.
@@ -85,9 +86,10 @@ class Frontier(PyTree):
 
     def extend(self, parents: Array, tokens: Array, exists: Array | bool = True) -> Nodes:
         """Returns the hypotheses that add `tokens` to the beams `parents`, both [B, M]."""
-        batch, _, vocab_size = self.log_probs.shape
+        batch, _, vocab_size = self.log_probs.values.shape
         index = parents * vocab_size + jnp.maximum(tokens, 0)
-        log_prob = take(self.log_probs.reshape(batch, -1), index)
+        values = take(self.log_probs.values.reshape(batch, -1), index)
+        log_prob = self.log_probs.shifted(values[..., None], parents)[..., 0]
         parent_total = take(self.beams.live_totals, parents)
         total = parent_total + log_prob
         exists = exists & (tokens >= 0) & (parent_total > -jnp.inf) & (total != -jnp.inf)

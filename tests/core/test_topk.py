@@ -18,11 +18,14 @@ def test_top_k_equals_a_stable_sort(vocab, k):
             np.float32([-np.inf, 1, 2, 3, 4]), (2, 3, vocab), p=[0.3, 0.4, 0.28, 0.015, 0.005]
         )
         offsets = rng.choice(np.float32([-np.inf, 1, 2]), (2, 3))
+        shift = rng.choice(np.float32([0, 1, 2]), (2, 3))
         flat = np.pad(
-            (scores + offsets[..., None]).reshape(2, -1), [(0, 0), (0, k)], constant_values=-np.inf
+            (scores + (offsets - shift)[..., None]).reshape(2, -1),
+            [(0, 0), (0, k)],
+            constant_values=-np.inf,
         )
         order = np.argsort(-flat, axis=1, kind="stable")[:, :k]
-        values, beams, columns = map(np.asarray, select(scores, offsets, k))
+        values, beams, columns = map(np.asarray, select(topk.Scores(scores, shift), offsets, k))
         np.testing.assert_array_equal(values, np.take_along_axis(flat, order, 1))
         np.testing.assert_array_equal(
             (beams * vocab + columns)[values > -np.inf], order[values > -np.inf]
@@ -32,12 +35,16 @@ def test_top_k_equals_a_stable_sort(vocab, k):
 def test_draws_are_exact_without_replacement_across_blocks_and_beams():
     chances = {(0, 3): 0.4, (0, 5): 0.1, (0, 290): 0.2, (1, 200): 0.25, (1, 255): 0.05}
     offsets, scores = np.float32([-1, -3]), np.full((2, 300), -np.inf, np.float32)
+    shift = np.float32([5, -2])
     for (beam, token), p in chances.items():
-        scores[beam, token] = np.log(p) - offsets[beam]
+        scores[beam, token] = np.log(p) - offsets[beam] + shift[beam]
     n = 4000
     keys = jax.random.split(jax.random.key(0), n)
     _, beams, tokens = jax.jit(topk.draw_k, static_argnums=3)(
-        keys, np.tile(scores, (n, 1, 1)), np.tile(offsets, (n, 1)), 2
+        keys,
+        topk.Scores(np.tile(scores, (n, 1, 1)), np.tile(shift, (n, 1))),
+        np.tile(offsets, (n, 1)),
+        2,
     )
     draws = [
         tuple(zip(*pair, strict=True)) for pair in zip(beams.tolist(), tokens.tolist(), strict=True)
