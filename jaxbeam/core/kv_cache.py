@@ -11,6 +11,8 @@ from jaxbeam.core.arrays import arange, count, highest, repeat, scatter
 from jaxbeam.core.cache import CacheNode
 from jaxbeam.core.pytree import PyTree, static
 
+_CHEAP_SLOTS = 512  # Over a whole batch, this many add only a few percent to a step.
+
 
 class SourceCache(CacheNode):
     """One layer's keys and values of an encoder's output, stored once per example."""
@@ -154,7 +156,8 @@ class KVCache(CacheNode):
         return self.window is None and self.owned.shape[-1] < self.most_slots
 
     def grow(self, factor: float) -> Self:
-        return self._resize(int(factor * self.owned.shape[-1]))
+        batch, _, size = self.owned.shape[-3:]
+        return self._resize(max(int(factor * size), _CHEAP_SLOTS // batch))
 
     def _within_window(self) -> Array:
         """Returns `owned` without the slots that the next token can no longer see."""
@@ -164,7 +167,7 @@ class KVCache(CacheNode):
 
     def _resize(self, size: int) -> Self:
         # Every size is compiled, so one that is nearly the last is not worth having.
-        return self._with_slots(self.most_slots if size * 1.25 > self.most_slots else size)
+        return self._with_slots(self.most_slots if size * 1.5 > self.most_slots else size)
 
     def _with_slots(self, size: int) -> Self:
         def pad(x: Array, axis: int) -> Array:

@@ -51,8 +51,8 @@ def test_attention_is_that_of_teacher_forcing_and_feeds_the_coverage_penalty(tin
         )
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int8"])
-def test_a_shortlist_equals_banning_the_rest(tiny_model, dtype):
+@pytest.mark.parametrize(("dtype", "matrix"), [("float32", "kernel"), ("int8", "by_output")])
+def test_a_shortlist_equals_banning_the_rest(tiny_model, dtype, matrix):
     model, ids = tiny_model("gpt2", dtype=dtype), [200, 7, 31, 99]
     banned = jb.processors.suppress_tokens(sorted(set(range(tiny.VOCAB)) - {*ids, tiny.EOS}))
     assert_same(
@@ -60,7 +60,7 @@ def test_a_shortlist_equals_banning_the_rest(tiny_model, dtype):
         jb.greedy(model, tiny.PROMPTS, max_new_tokens=5, processors=[banned]),
         1e-4,
     )
-    assert model.with_shortlist(np.int32(ids)).params["head"]["kernel"].shape == (tiny.WIDTH, 4)
+    assert model.with_shortlist(np.int32(ids)).params["head"][matrix].size == tiny.WIDTH * 4
 
 
 def test_an_attention_window_wraps_around(tiny_model):
