@@ -16,8 +16,12 @@ from tests.tables import Table
 VOCAB = 20000
 
 
+def first_state(plan):
+    return jax.eval_shape(loop.start, plan.model, plan.search, plan.request)
+
+
 def loop_program(plan):
-    state = jax.eval_shape(loop.start, plan.model, plan.search, plan.request)
+    state = first_state(plan)
     return state, jax.jit(loop.run, donate_argnums=2).lower(
         plan.model, plan.search, state
     ).compile().as_text()
@@ -78,12 +82,47 @@ def test_no_feature_sorts_the_vocabulary():
         assert max(map(int, ranked)) < VOCAB / 10
 
 
+def test_the_log_softmax_is_never_written_out():
+    table = np.zeros((7, VOCAB), np.float32)
+    step = jax.tree_util.Partial(lambda table, ids, cache: (table[ids[:, 0] % 7], cache), table)
+    plan = jb.beam_search.plan(jb.from_closure(step, {}, eos_id=1), [[2]] * 2, max_new_tokens=4)
+    text = jax.jit(loop.run).lower(plan.model, plan.search, first_state(plan)).as_text()
+    assert len(re.findall(rf"subtract .*: tensor<2x4x{VOCAB}xf32>", text)) == 1, "that within exp"
+
+
+def test_few_rows_leave_int8_weights_on_the_side_that_is_not_repacked(tiny_model):
+    plan = jb.beam_search.plan(tiny_model("gpt2", dtype="int8"), [[2]], max_new_tokens=4)
+    _, text = loop_program(plan)
+    assert re.search(rf"= s32\[{tiny.VOCAB},4\]\S* dot\(", text)
+
+
+def test_ten_times_the_samples_attend_to_no_more_slots_each(tiny_model):
+    def most_slots(samples):
+        plan = jb.sample.plan(
+            tiny_model("gpt2"),
+            [[2]],
+            prng_key=jax.random.key(0),
+            num_decodes=samples,
+            max_new_tokens=100,
+        )
+        return first_state(plan).cache.past.most_slots
+
+    assert most_slots(160) == most_slots(16)
+
+
+def test_one_example_compiles_few_cache_sizes(tiny_model):
+    plan = jb.beam_search.plan(tiny_model("gpt2"), [[2]], num_beams=16, max_new_tokens=64)
+    state = first_state(plan)
+    for _ in range(2):
+        assert state.cache.past.can_grow()
+        state = jax.eval_shape(loop.grow, state)
+    assert not state.cache.past.can_grow()
+
+
 def test_a_generous_limit_allocates_no_more_cache(tiny_model):
     def first_cache(limit):
         plan = jb.beam_search.plan(tiny_model("t5"), tiny.PROMPTS, max_new_tokens=limit)
-        return jax.tree.leaves(
-            jax.eval_shape(loop.start, plan.model, plan.search, plan.request).cache
-        )
+        return jax.tree.leaves(first_state(plan).cache)
 
     assert first_cache(512) == first_cache(64)
 

@@ -126,5 +126,4 @@ def _run_whole(model: Model, search: Search, request: Request) -> tuple[Result, 
         state = loop.grow(loop.start(model, search, request), 1.2)
         return in_stages(model, search, state), jnp.zeros((len(state.done), 0, state.vocab_size))
 
-    batch_like = (request.source or request.prompt).tokens
-    return with_automatic_axes(whole, model, search, request, batch_like=batch_like)
+    return with_automatic_axes(whole, model, search, request, batch_like=request.given.tokens)

@@ -16,6 +16,8 @@ from jaxbeam.api import programs
 from jaxbeam.api.compilation import compiled
 from jaxbeam.api.prompts import bucket
 from jaxbeam.core import checks
+from jaxbeam.core.arrays import arange
+from jaxbeam.core.kv_cache import beams_per_pool
 from jaxbeam.core.model import Model, Prompt
 from jaxbeam.core.result import Result
 from jaxbeam.search.state import Request, Search, State
@@ -47,12 +49,12 @@ def run(model: Model, search: Search, request: Request, size: int) -> Result:
     """Returns the results in the order of `request`."""
     on_host = jax.device_get((request.prompt, request.source))
     request = request.replace(prompt=on_host[0], source=on_host[1])
-    lengths = (request.source or request.prompt).lengths
+    lengths, layouts = request.given.lengths, _cache_layouts(search, request.prompt)
     order, costs = np.argsort(-lengths, kind="stable"), lengths + _USUAL_OUTPUT_SLOTS
     parts: list[tuple[np.ndarray, Result]] = []
     while len(order):
         # Every place is as wide as the longest prompt, so much shorter ones start afresh.
-        similar = 2 * costs[order] > costs[order[0]]
+        similar = (2 * costs[order] > costs[order[0]]) & (layouts[order] == layouts[order[0]])
         parts += _decode(model, search, request, order[similar], size)
         order = order[~similar]
     back = np.argsort(np.concatenate([examples for examples, _ in parts]))
@@ -63,6 +65,13 @@ def run(model: Model, search: Search, request: Request, size: int) -> Result:
         return np.concatenate(padded)[back]
 
     return jax.device_put(jax.tree.map(join, *(result for _, result in parts)))
+
+
+def _cache_layouts(search: Search, prompt: Prompt) -> np.ndarray:
+    """Numbers the examples, so that those with equal numbers can take each other's place."""
+    samples = search.strategy.width if search.strategy.independent else 1
+    sizes = (min(bucket(length), prompt.tokens.shape[1]) for length in prompt.lengths.tolist())
+    return np.array([beams_per_pool(samples, size) for size in sizes])
 
 
 def _decode(
@@ -114,14 +123,21 @@ def _select(request: Request, examples: np.ndarray) -> Request:
     return chosen.replace(prompt=crop(chosen.prompt), source=chosen.source and crop(chosen.source))
 
 
+def _rows_in(leaf: Array, state: State, places: Array) -> Array:
+    """A cache may keep several rows for each place."""
+    each = len(leaf) // len(state.done)
+    return (places[:, None] * each + arange(each, 2)).reshape(-1)
+
+
 @compiled
-def _regroup(state: State, rows: Array, empty: Array) -> State:
-    state = jax.tree.map(lambda x: x[rows], state)
+def _regroup(state: State, places: Array, empty: Array) -> State:
+    state = jax.tree.map(lambda x: x[_rows_in(x, state, places)], state)
     return state.replace(done=state.done | empty)
 
 
-def _overwrite(state: State, fresh: list[Array], rows: Array) -> State:
+def _overwrite(state: State, fresh: list[Array], places: Array) -> State:
     def put(old: Array, new: Array) -> Array:
+        rows = _rows_in(old, state, places)
         if old.shape[1:] != new.shape[1:]:  # Cheaper than padding `new` into a large temporary.
             old = old.at[rows].set(jnp.zeros((), old.dtype))
         return old.at[(rows, *map(slice, new.shape[1:]))].set(new)

@@ -231,7 +231,7 @@ def score(
 
 @compiled
 def _score(model: Model, request: Request, target: Prompt, *ids: Array) -> tuple[Result, Array]:
-    batch_like = (request.source or request.prompt).tokens
+    batch_like = request.given.tokens
     return with_automatic_axes(
         teacher_forcing.force, model, request, target, *ids, batch_like=batch_like
     )

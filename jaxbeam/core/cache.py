@@ -31,6 +31,10 @@ class CacheNode(PyTree):
         """Turns the state of B examples into that of B × K beams, for at most `steps` steps."""
         return self
 
+    def expand_apart(self, num_beams: int, steps: int) -> Self:
+        """`expand`, for beams that will never be reordered, such as samples."""
+        return self.expand(num_beams, steps)
+
     def reorder(self, parents: Array) -> Self:
         """Makes each beam continue from the beam `parents` [B, K] of its example."""
         return self
@@ -114,10 +118,14 @@ def probe_axes(cache: Any, cache_of_larger_batch: Any) -> Any:
     return jax.tree.map_with_path(axis, cache, cache_of_larger_batch, is_leaf=is_node)
 
 
-def expand(cache: Any, axes: tuple[int | None, ...], num_beams: int, steps: int) -> Any:
-    """Gives each example's state to each of its beams."""
+def expand(
+    cache: Any, axes: tuple[int | None, ...], num_beams: int, steps: int, apart: bool = False
+) -> Any:
+    """Gives each example's state to each of its beams. With `apart`, they are never reordered."""
     cache = _map_batched(lambda leaf, axis: repeat(leaf, num_beams, axis), cache, axes)
-    return map_nodes(lambda node: node.expand(num_beams, steps), cache)
+    return map_nodes(
+        lambda node: (node.expand_apart if apart else node.expand)(num_beams, steps), cache
+    )
 
 
 def reorder(cache: Any, axes: tuple[int | None, ...], parents: Array) -> Any:

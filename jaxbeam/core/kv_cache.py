@@ -14,6 +14,12 @@ from jaxbeam.core.pytree import PyTree, static
 _CHEAP_SLOTS = 512  # Over a whole batch, this many add only a few percent to a step.
 
 
+def beams_per_pool(num_beams: int, prompt_size: int) -> int:
+    """How many samples share a pool: each attends over it all, but each pool holds the prompt."""
+    fewest = max(8, prompt_size // 16)
+    return next((n for n in range(fewest, num_beams) if num_beams % n == 0), num_beams)
+
+
 class SourceCache(CacheNode):
     """One layer's keys and values of an encoder's output, stored once per example."""
 
@@ -43,6 +49,9 @@ class KVCache(CacheNode):
     attention window, is used again. Beams soon agree on all but their last tokens, so the pool
     stays near the length of one sequence, and the search grows it only when it fills.
 
+    Samples agree on nothing but the prompt. So many samples are split among several `pools`, and
+    the cache and its claims then count each pool as an example.
+
     In a step, call `claim` once and then `attend` for each layer.
     """
 
@@ -53,6 +62,7 @@ class KVCache(CacheNode):
     lengths: Array  # [B]
     window: int | None = static(default=None)
     most_slots: int = static(default=0)
+    pools: int = static(default=1)  # per example
 
     @classmethod
     def create(
@@ -144,13 +154,20 @@ class KVCache(CacheNode):
         spare = max(64, 4 * num_beams) if self.window is None else num_beams * self.window
         return self.replace(owned=owned, most_slots=size + num_beams * steps)._resize(size + spare)
 
+    def expand_apart(self, num_beams: int, steps: int) -> Self:
+        beams = beams_per_pool(num_beams, self.owned.shape[-1])
+        pools, batch_axis = num_beams // beams, self.lengths.ndim - 1
+        split = jax.tree.map(lambda x: repeat(x, pools, batch_axis), self)
+        return split.replace(pools=pools).expand(beams, steps)
+
     def reorder(self, parents: Array) -> Self:
         index = parents.reshape((1,) * (self.owned.ndim - 3) + (*parents.shape, 1))
         return self.replace(owned=jnp.take_along_axis(self.owned, index, axis=-2, mode="clip"))
 
     def has_room(self) -> Array:
         batch, beams, _ = self.owned.shape[-3:]
-        return (count(~self._within_window().any(-2)) >= beams).reshape(-1, batch).all(0)
+        enough = count(~self._within_window().any(-2)) >= beams
+        return enough.reshape(-1, batch // self.pools, self.pools).all((0, 2))
 
     def can_grow(self) -> bool:
         return self.window is None and self.owned.shape[-1] < self.most_slots

@@ -55,7 +55,7 @@ def _quantised_product(rows: Array, weights: Mapping[str, Array]) -> Array:
     """The weights have a scale per output, and each row gets one of its own."""
 
     def multiply(left: Array, right: Array, right_axis: int) -> Array:
-        axes = (([1], [right_axis]), ([], []))
+        axes = (((1,), (right_axis,)), ((), ()))
         return lax.dot_general(left, right, axes, preferred_element_type=jnp.int32)
 
     rows = lax.optimization_barrier(rows)  # or both passes below would compute them anew

@@ -58,7 +58,7 @@ def resume(
     batch = len(prompt.tokens)
     cache = as_arrays(cache)
     axes = caches.leaf_axes(cache, model.cache_axes(cache, batch), batch)
-    cache = caches.expand(cache, axes, width, steps)
+    cache = caches.expand(cache, axes, width, steps, apart=search.strategy.independent)
     if output is None:
         output = _output_form(model, repeat(prompt.tokens[:, :1], width), cache)
 

@@ -22,6 +22,11 @@ class Request(PyTree):
     example: Array  # [B]: each one's index in the caller's batch
     key: Array | None  # [B]
 
+    @property
+    def given(self) -> Prompt:
+        """What the caller gave: the source if there is one, or else the prompt."""
+        return self.source or self.prompt
+
 
 class Monitor(PyTree):
     """Sees each step's outcome, and may end hypotheses."""

@@ -27,7 +27,7 @@ COLLECTIVE = re.compile(
 def beam_search(model, ids, mask):
     chain = [jb.processors.repetition_penalty(1.2)]
     # Long enough that the cache grows on the way.
-    return jb.beam_search(model, ids, prompt_mask=mask, max_new_tokens=24, processors=chain)
+    return jb.beam_search(model, ids, prompt_mask=mask, max_new_tokens=60, processors=chain)
 
 
 def sample(model, ids, mask):
@@ -37,7 +37,7 @@ def sample(model, ids, mask):
         ids,
         prompt_mask=mask,
         max_new_tokens=4,
-        num_decodes=2,
+        num_decodes=16,
         prng_key=jax.random.key(0),
         processors=chain,
     )
@@ -118,7 +118,7 @@ def test_the_axlearn_interface_under_explicit_axes():
             cache=cache,
             tokens_to_scores=step,
             eos_id=1,
-            num_decodes=2,
+            num_decodes=16,
             max_decode_len=8,
         )
 

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -20,6 +21,12 @@ def without_cache(forward):
 def assert_decodes_like(model, forward, atol=1e-4):
     expected = jb.beam_search(without_cache(forward), PROMPTS, **SETTINGS)
     assert_same(jb.beam_search(model, PROMPTS, **SETTINGS), expected, atol)
+
+
+def assert_samples_like(model, forward):
+    settings = {"prng_key": jax.random.key(0), "num_decodes": 16, "max_new_tokens": 10}
+    expected = jb.sample(without_cache(forward), PROMPTS, **settings)
+    assert_same(jb.sample(model, PROMPTS, **settings), expected, 1e-4)
 
 
 def assert_translates_like(model, forward):

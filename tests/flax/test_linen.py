@@ -85,6 +85,11 @@ def test_decodes_like_a_search_without_a_cache(fields):
     assert module.decode is False
 
 
+def test_scanned_layers_split_many_samples_into_pools():
+    module, variables, forward = build(attention=OURS, scanned=True)
+    common.assert_samples_like(jb.from_linen(module, variables), forward)
+
+
 def test_beam_aware_attention_reads_a_prompt_in_one_pass():
     module, variables, forward = build(attention=OURS)
     model = jb.from_linen(module, variables)

@@ -78,6 +78,11 @@ def test_decodes_like_a_search_without_a_cache_and_leaves_the_module_alone(setti
     assert_same(nnx.state(module), state, atol=0)
 
 
+def test_stacked_layers_split_many_samples_into_pools():
+    decoding, plain = (LanguageModel(x, attention=OURS, stacked=True) for x in (True, False))
+    common.assert_samples_like(jb.from_nnx(decoding), pure(plain))
+
+
 def test_a_module_that_was_not_built_for_decoding_reads_the_whole_sequence():
     module = LanguageModel(False)
     common.assert_decodes_like(jb.from_nnx(module), pure(module))

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxbeam as jb
+from jaxbeam.models import products
 from tests import tiny
 from tests.tables import assert_same, recorded, row, with_x64
 
@@ -90,6 +91,17 @@ def test_smaller_dtypes_stay_close(tiny_model, name, dtype, error):
     assert 0 < np.abs(exact - rounded).mean() < error
 
 
+def test_int8_is_the_same_in_every_layout_and_for_any_number_of_rows(tiny_model):
+    x = jax.random.normal(jax.random.key(0), (20, 1, tiny.WIDTH))
+    plain, baked = (
+        tiny_model("gpt2", dtype="int8", bake_weights=bake).params["head"] for bake in (False, True)
+    )
+    assert plain["by_output"].shape == baked["kernel"].shape[::-1]
+    project = jax.jit(products.project_logits)
+    for rows in (1, 3, 16, 20):
+        np.testing.assert_allclose(project(x[:rows], plain), project(x, baked)[:rows], atol=1e-5)
+
+
 def test_baked_weights_change_neither_results_nor_global_settings(tiny_model):
     before = dict(jax.config.values)
     result = jb.beam_search(tiny_model("gpt2", bake_weights=True), tiny.PROMPTS, max_new_tokens=20)
@@ -132,7 +144,7 @@ def test_samples_fill_the_cache_which_grows_in_and_outside_jit(tiny_model):
             tiny.PROMPTS[:1],
             prng_key=jax.random.key(0),
             num_decodes=8,
-            max_new_tokens=20,
+            max_new_tokens=120,
             eos_id=(),
         )
 
@@ -141,6 +153,28 @@ def test_samples_fill_the_cache_which_grows_in_and_outside_jit(tiny_model):
     assert_same(jax.jit(draw)(model), result, 1e-4)
     forced = jb.score(model, tiny.PROMPTS[:1] * 8, result.to_lists()[0])
     np.testing.assert_allclose(forced.scores[:, 0], row(result, 0).scores[0], atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt2", "t5"])
+def test_many_samples_split_into_pools_and_still_share_a_queue(tiny_model, name):
+    rng, model = np.random.default_rng(0), tiny_model(name)
+    # GPT-2 pools the samples of the longest prompt by 12, and the others' by 8.
+    prompts = [rng.integers(2, 260, n).tolist() for n in (100, 150, 90, 110, 97)]
+    settings = {"prng_key": jax.random.key(0), "num_decodes": 24, "eos_id": ()}
+    limits = np.int32([3, 5, 14, 2, 6])
+    result = jb.sample(model, prompts, max_new_tokens=limits, batch_size=2, **settings)
+    outputs = [output for example in result.to_lists() for output in example]
+    forced = jb.score(model, [prompt for prompt in prompts for _ in range(24)], outputs)
+    np.testing.assert_allclose(forced.scores.reshape(5, 24), result.scores, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_int8_with_x64_and_strict_promotion(tiny_model):
+    model = tiny_model("gpt2", dtype="int8")
+    expected = jb.greedy(model, tiny.PROMPTS, max_new_tokens=4)
+    with with_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert jb.greedy(model, tiny.PROMPTS, max_new_tokens=4).to_lists() == expected.to_lists()
 
 
 def test_prompts_that_do_not_fit_are_refused(tiny_model):
