@@ -25,10 +25,11 @@ def load(
 
     Args:
         name: A folder, or a name such as "openai-community/gpt2". Weights must be safetensors.
-        dtype: "float32", "bfloat16" or "int8". The last two are approximate. On a CPU they are
-            faster from JAX 0.12 on; before that they save memory, but are slower than float32.
-        bake_weights: Compile the weights into the decoding loop. On a CPU with JAX 0.12 it then
-            runs faster, but each shape takes seconds longer to compile and holds its own copy.
+        dtype: "float32", "bfloat16" or "int8". The last two are approximate. On a CPU, int8
+            is faster from JAX 0.10 on and bfloat16 from 0.12. On 0.7 both are three times slower.
+        bake_weights: Compile the weights into the decoding loop. On a CPU with JAX 0.12, beam
+            search then runs faster, but each shape takes seconds longer to compile and holds its
+            own copy.
         attention_window: Lets a token attend to only this many decoder positions, its own
             included, and bounds the cache likewise.
     """

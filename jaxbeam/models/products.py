@@ -15,7 +15,8 @@ _FEW_ROWS = 16
 def project(x: Array, weights: Mapping[str, Array]) -> Array:
     """Returns x [..., inputs] times the weights, plus their bias.
 
-    They are a "kernel" [inputs, outputs] or, in int8 only, "by_output" [outputs, inputs].
+    Floats are a "kernel" [inputs, outputs]. int8 is "by_output" [outputs, inputs] with a "scale"
+    per output, and has the key "baked" if it is to be a constant of the loop.
     """
     rows = x.reshape(-1, x.shape[-1])
     if "scale" in weights:
@@ -36,8 +37,9 @@ def project_logits(x: Array, head: Mapping[str, Any]) -> Array:
     mean, spread, loud = (head["channels"][name] for name in ("mean", "spread", "loud"))
     logits = project(x * spread[None, None], head) + project(x, {"kernel": mean[:, None]})
     # Term by term, these join the pass that scales the logits. A product would add two passes.
-    for channel, weights in zip(jnp.unstack(x[..., loud], axis=-1), head["loud"], strict=True):
-        logits += channel[..., None] * weights[None, None]
+    channels = x[..., loud]
+    for index, weights in enumerate(head["loud_kernel"]):
+        logits += channels[..., index, None] * weights[None, None]
     return logits
 
 
@@ -47,29 +49,32 @@ def select_outputs(head: Mapping[str, Any], ids: Array) -> dict[str, Any]:
     def select(name: str, x: Array) -> Array:
         return jnp.take(x, ids, axis=0 if name == "by_output" else -1, mode="clip")
 
-    return {name: x if name == "channels" else select(name, x) for name, x in head.items()}
+    return {
+        name: x if name == "channels" else select(name, x)
+        for name, x in head.items()
+        if name != "baked"
+    }
 
 
 @jax.jit
 def _quantised_product(rows: Array, weights: Mapping[str, Array]) -> Array:
-    """The weights have a scale per output, and each row gets one of its own."""
+    """Gives each row a scale of its own, and multiplies in int8."""
 
-    def multiply(left: Array, right: Array, right_axis: int) -> Array:
-        axes = (((1,), (right_axis,)), ((), ()))
+    def multiply(left: Array, right: Array) -> Array:
+        axes = (((1,), (1,)), ((), ()))
         return lax.dot_general(left, right, axes, preferred_element_type=jnp.int32)
 
     rows = lax.optimization_barrier(rows)  # or both passes below would compute them anew
     step = jnp.maximum(jnp.abs(rows).max(1, keepdims=True), 1e-30) / 127
     x = _at_least(2, jnp.round(rows / step).astype(jnp.int8))
-    if "kernel" in weights:
-        y = multiply(x, weights["kernel"], 0)
-    elif len(x) > _FEW_ROWS:
-        y = multiply(x, weights["by_output"], 1)
+    if len(x) > _FEW_ROWS or "baked" in weights:
+        y = multiply(x, weights["by_output"])
     else:
-        # XLA repacks the right operand in every step, so that had better be the small one. Its
-        # kernels come in powers of two, and without the barrier it would swap the operands back.
+        # XLA repacks the right operand in every step, unless it is a constant, so that had better
+        # be the small one. Its kernels come in powers of two, and but for the barrier it would
+        # swap the operands back.
         x = _at_least(1 << (len(x) - 1).bit_length(), x)
-        y = lax.optimization_barrier(multiply(weights["by_output"], x, 1)).T
+        y = lax.optimization_barrier(multiply(weights["by_output"], x)).T
     return y[: len(rows)].astype(jnp.float32) * (step * weights["scale"][None])
 
 

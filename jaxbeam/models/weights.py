@@ -20,9 +20,7 @@ class Weights:
     """Turns a checkpoint's tensors into parameters of the shared blocks."""
 
     def __init__(self, checkpoint: Checkpoint, dtype: str, baked: bool) -> None:
-        self._checkpoint, self._dtype = checkpoint, dtype
-        # On a CPU, only int8 that XLA cannot pack ahead of time is faster with the outputs first.
-        self._by_output = dtype == "int8" and not baked
+        self._checkpoint, self._dtype, self._baked = checkpoint, dtype, baked
 
     def has(self, name: str) -> bool:
         return name in self._checkpoint.tensors
@@ -82,25 +80,28 @@ class Weights:
         )
         loud = np.argsort(-loudness)[:_LOUD_CHANNELS].astype(np.int32)
         weights = self._kernel(((x - mean) / spread for x in _pieces(stored)), stored.T.shape)
-        weights["loud"] = np.ascontiguousarray((stored[:, loud] - mean[loud]).T, np.float32)
+        weights["loud_kernel"] = np.ascontiguousarray((stored[:, loud] - mean[loud]).T, np.float32)
         spread = np.where(np.isin(np.arange(len(mean)), loud), np.float32(0), spread)
         return jax.device_put(
             weights | {"channels": {"mean": mean, "spread": spread, "loud": loud}}
         )
 
     def _kernel(self, pieces: Iterable[np.ndarray], shape: tuple[int, ...]) -> dict[str, Any]:
-        """Builds a matrix of `shape` [inputs, outputs] from runs of its outputs."""
-        stored = _aligned(shape[::-1] if self._by_output else shape, jnp.dtype(self._dtype))
-        by_output, scales, first = stored if self._by_output else stored.T, [], 0
+        """Builds a matrix of `shape` [inputs, outputs] from its outputs, for `project`."""
+        quantised = self._dtype == "int8"
+        stored = _aligned(shape[::-1] if quantised else shape, jnp.dtype(self._dtype))
+        by_output, scales, first = stored if quantised else stored.T, [], 0
         for piece in pieces:
-            if self._dtype == "int8":
+            if quantised:
                 piece = piece.astype(np.float32)
                 scales.append((np.abs(piece).max(1) + _TINY) / 127)
                 piece = np.rint(piece / scales[-1][:, None])
             by_output[first : first + len(piece)] = piece
             first += len(piece)
-        matrix = {"by_output" if self._by_output else "kernel": stored}
-        return matrix | ({"scale": np.concatenate(scales)} if scales else {})
+        if not quantised:
+            return {"kernel": stored}
+        baked = {"baked": None} if self._baked else {}
+        return {"by_output": stored, "scale": np.concatenate(scales)} | baked
 
 
 def _pieces(by_output: np.ndarray) -> list[np.ndarray]:

@@ -54,7 +54,7 @@ def test_attention_is_that_of_teacher_forcing_and_feeds_the_coverage_penalty(tin
 
 @pytest.mark.parametrize(("dtype", "matrix"), [("float32", "kernel"), ("int8", "by_output")])
 def test_a_shortlist_equals_banning_the_rest(tiny_model, dtype, matrix):
-    model, ids = tiny_model("gpt2", dtype=dtype), [200, 7, 31, 99]
+    model, ids = tiny_model("gpt2", dtype=dtype, bake_weights=dtype == "int8"), [200, 7, 31, 99]
     banned = jb.processors.suppress_tokens(sorted(set(range(tiny.VOCAB)) - {*ids, tiny.EOS}))
     assert_same(
         jb.greedy(model, tiny.PROMPTS, max_new_tokens=5, shortlist=ids),
@@ -91,12 +91,12 @@ def test_smaller_dtypes_stay_close(tiny_model, name, dtype, error):
     assert 0 < np.abs(exact - rounded).mean() < error
 
 
-def test_int8_is_the_same_in_every_layout_and_for_any_number_of_rows(tiny_model):
+def test_int8_is_the_same_baked_or_not_and_for_any_number_of_rows(tiny_model):
     x = jax.random.normal(jax.random.key(0), (20, 1, tiny.WIDTH))
     plain, baked = (
         tiny_model("gpt2", dtype="int8", bake_weights=bake).params["head"] for bake in (False, True)
     )
-    assert plain["by_output"].shape == baked["kernel"].shape[::-1]
+    assert baked.keys() - plain.keys() == {"baked"}
     project = jax.jit(products.project_logits)
     for rows in (1, 3, 16, 20):
         np.testing.assert_allclose(project(x[:rows], plain), project(x, baked)[:rows], atol=1e-5)
