@@ -8,7 +8,7 @@ import pytest
 
 import jaxbeam as jb
 from jaxbeam import processors, rules
-from jaxbeam.api import programs
+from jaxbeam.api import programs, queue
 from jaxbeam.search import loop
 from tests import tiny
 from tests.tables import Table
@@ -140,6 +140,19 @@ def test_finished_examples_give_up_their_rows(tiny_model, monkeypatch):
     limits = np.tile([30, 3, 3, 3], 16)
     jb.greedy(tiny_model("t5"), [[5]] * 64, max_new_tokens=limits, eos_id=(), batch_size=4)
     assert sum(rows) < 1.25 * limits.sum(), "fixed batches would take three times the steps needed"
+
+
+def test_long_prompts_get_fewer_places_than_short_ones(tiny_model, monkeypatch):
+    places, decode = [], queue._decode
+
+    def one_at_a_time(model, search, request, waiting, size):
+        places.append(size)
+        return decode(model, search, request, waiting, 1)
+
+    monkeypatch.setattr(queue, "_decode", one_at_a_time)
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    jb.greedy(tiny_model("gpt2"), [[5] * 1000] + [[5]] * 129, max_new_tokens=1)
+    assert places == [16, 128]
 
 
 def test_a_trie_takes_memory_in_proportion_to_its_tokens():

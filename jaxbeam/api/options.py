@@ -45,7 +45,7 @@ class Options:
         return_extras: Whether to record the model's extra outputs.
         return_tree: Whether to fill `Result.tree`.
         batch_size: How many examples to decode at a time; the others wait for a free place.
-            For built-in models outside `jit`, where the default depends on the device.
+            For built-in models outside `jit`, where the default suits the device and prompts.
         loop: "python" runs without `jit`, so that closures and processors see real values.
     """
 

@@ -75,8 +75,8 @@ class Plan:
             result, vocabulary = _run_whole(model, search, request)
             self._check(vocabulary.shape[-1])
             return result
-        if (places := queue.places(model, search, request, self.batch_size)) is not None:
-            return queue.run(model, search, request, places)
+        if queue.is_needed(model, search, request, self.batch_size):
+            return queue.run(model, search, request, self.batch_size)
         state = self._start(model, search, request)
         return programs.finish(search, programs.run_to_end(model, search, state))
 

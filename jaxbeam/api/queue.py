@@ -22,30 +22,37 @@ from jaxbeam.core.model import Model, Prompt
 from jaxbeam.core.result import Result
 from jaxbeam.search.state import Request, Search, State
 
-# Enough rows to keep the matrix units busy. More would only make more of them wait.
-_ROWS_ON_CPU, _ROWS_ON_ACCELERATOR = 128, 1024
+# Enough rows to keep the matrix units busy. With more prompt tokens than this, attention takes most
+# of a step, and more rows would only take memory.
+_ROWS_AND_TOKENS_ON_CPU, _ROWS_AND_TOKENS_ON_ACCELERATOR = (128, 2**14), (1024, 2**17)
 _REFILLS_PER_BATCH = 8
 _USUAL_OUTPUT_SLOTS = 128
 
 
-def places(model: Model, search: Search, request: Request, batch_size: int | None) -> int | None:
-    """Returns how many examples to decode at a time, or None to take all in one batch."""
+def is_needed(model: Model, search: Search, request: Request, batch_size: int | None) -> bool:
+    """Says whether to queue the examples, and not take all in one batch."""
     if not model.traits.rebatchable:
         if batch_size is not None:
             raise ValueError(
                 "batch_size needs a model whose examples can be regrouped, such as a built-in one."
             )
-        return None
-    if batch_size is None:
-        rows = _ROWS_ON_CPU if jax.default_backend() == "cpu" else _ROWS_ON_ACCELERATOR
-        batch_size = max(1, rows // search.strategy.width)
-    size, examples = checks.size("batch_size", batch_size), len(request.example)
+        return False
+    examples, longest = request.given.tokens.shape
     # A batch that fits is queued too, if dropping its finished examples would save much.
-    worth_it = examples > size or (examples >= 4 and examples * search.strategy.width > 32)
-    return min(size, examples) if worth_it else None
+    return examples > _places(search, longest, batch_size) or (
+        examples >= 4 and examples * search.strategy.width > 32
+    )
 
 
-def run(model: Model, search: Search, request: Request, size: int) -> Result:
+def _places(search: Search, longest_prompt: int, batch_size: int | None) -> int:
+    if batch_size is not None:
+        return checks.size("batch_size", batch_size)
+    on_cpu = jax.default_backend() == "cpu"
+    rows, tokens = _ROWS_AND_TOKENS_ON_CPU if on_cpu else _ROWS_AND_TOKENS_ON_ACCELERATOR
+    return max(1, min(rows // search.strategy.width, tokens // bucket(longest_prompt)))
+
+
+def run(model: Model, search: Search, request: Request, batch_size: int | None) -> Result:
     """Returns the results in the order of `request`."""
     on_host = jax.device_get((request.prompt, request.source))
     request = request.replace(prompt=on_host[0], source=on_host[1])
@@ -55,6 +62,7 @@ def run(model: Model, search: Search, request: Request, size: int) -> Result:
     while len(order):
         # Every place is as wide as the longest prompt, so much shorter ones start afresh.
         similar = (2 * costs[order] > costs[order[0]]) & (layouts[order] == layouts[order[0]])
+        size = min(_places(search, int(lengths[order[0]]), batch_size), len(lengths))
         parts += _decode(model, search, request, order[similar], size)
         order = order[~similar]
     back = np.argsort(np.concatenate([examples for examples, _ in parts]))

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxbeam.core import attention
 
-_FEW_ROWS = 16
+_FEW_ROWS = 32
 
 
 def project(x: Array, weights: Mapping[str, Array]) -> Array:

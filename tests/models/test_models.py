@@ -92,13 +92,13 @@ def test_smaller_dtypes_stay_close(tiny_model, name, dtype, error):
 
 
 def test_int8_is_the_same_baked_or_not_and_for_any_number_of_rows(tiny_model):
-    x = jax.random.normal(jax.random.key(0), (20, 1, tiny.WIDTH))
+    x = jax.random.normal(jax.random.key(0), (40, 1, tiny.WIDTH))
     plain, baked = (
         tiny_model("gpt2", dtype="int8", bake_weights=bake).params["head"] for bake in (False, True)
     )
     assert baked.keys() - plain.keys() == {"baked"}
     project = jax.jit(products.project_logits)
-    for rows in (1, 3, 16, 20):
+    for rows in (1, 3, 20, 40):
         np.testing.assert_allclose(project(x[:rows], plain), project(x, baked)[:rows], atol=1e-5)
 
 
