@@ -25,8 +25,9 @@ def load(
 
     Args:
         name: A folder, or a name such as "openai-community/gpt2". Weights must be safetensors.
-        dtype: "float32", "bfloat16" or "int8". The last two are approximate. On a CPU, int8
-            is faster from JAX 0.10 on and bfloat16 from 0.12. On 0.7 both are three times slower.
+        dtype: "float32", "bfloat16" or "int8". The last two are approximate. On a CPU, int8 is
+            faster from JAX 0.10 on, and bfloat16 from 0.12 unless there is only one row. On JAX
+            0.7 both take three to four times as long as float32.
         bake_weights: Compile the weights into the decoding loop. On a CPU with JAX 0.12, beam
             search then runs faster, but each shape takes seconds longer to compile and holds its
             own copy.

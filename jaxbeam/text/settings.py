@@ -30,7 +30,7 @@ LOADING = {
     "dtype": Setting(
         ("float32", "bfloat16", "int8"),
         "float32",
-        "The last two are approximate, and on a CPU slower than float32 before JAX 0.10.",
+        "The last two are approximate. On a CPU they can be slower than float32 before JAX 0.12.",
     ),
     "bake_weights": Setting(bool, False, "Compile the weights in: slower to start, faster to run."),
     "fuse": Setting(str, None, "A second checkpoint with the same vocabulary, to decode with."),
