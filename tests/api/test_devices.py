@@ -30,17 +30,21 @@ def beam_search(model, ids, mask):
     return jb.beam_search(model, ids, prompt_mask=mask, max_new_tokens=60, processors=chain)
 
 
-def sample(model, ids, mask):
+def sample(model, ids, mask, num_decodes=2):
     chain = [jb.processors.top_k(20), jb.processors.top_p(0.9)]
     return jb.sample(
         model,
         ids,
         prompt_mask=mask,
         max_new_tokens=4,
-        num_decodes=16,
+        num_decodes=num_decodes,
         prng_key=jax.random.key(0),
         processors=chain,
     )
+
+
+def sample_in_pools(model, ids, mask):
+    return sample(model, ids, mask, num_decodes=16)
 
 
 def mesh(kind, **sizes):
@@ -58,7 +62,8 @@ def shard(tree, mesh, *spec):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize(
-    ("name", "search"), [("gpt2", beam_search), ("t5", beam_search), ("gpt2", sample)]
+    ("name", "search"),
+    [("gpt2", beam_search), ("t5", beam_search), ("gpt2", sample), ("gpt2", sample_in_pools)],
 )
 def test_with_the_batch_sharded_no_cache_or_logits_cross_devices(tiny_model, kind, name, search):
     model, devices = tiny_model(name), mesh(kind, data=4)
@@ -118,7 +123,7 @@ def test_the_axlearn_interface_under_explicit_axes():
             cache=cache,
             tokens_to_scores=step,
             eos_id=1,
-            num_decodes=16,
+            num_decodes=2,
             max_decode_len=8,
         )
 

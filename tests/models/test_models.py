@@ -52,16 +52,24 @@ def test_attention_is_that_of_teacher_forcing_and_feeds_the_coverage_penalty(tin
         )
 
 
-@pytest.mark.parametrize(("dtype", "matrix"), [("float32", "kernel"), ("int8", "by_output")])
-def test_a_shortlist_equals_banning_the_rest(tiny_model, dtype, matrix):
-    model, ids = tiny_model("gpt2", dtype=dtype, bake_weights=dtype == "int8"), [200, 7, 31, 99]
+@pytest.mark.parametrize(
+    ("options", "matrix", "shape"),
+    [
+        ({"dtype": "float32"}, "kernel", (tiny.WIDTH, 4)),
+        ({"dtype": "int8"}, "by_output", (4, tiny.WIDTH)),
+        ({"dtype": "int8", "bake_weights": True}, "by_output", (4, tiny.WIDTH)),
+    ],
+    ids=["float32", "int8", "int8-baked"],
+)
+def test_a_shortlist_equals_banning_the_rest(tiny_model, options, matrix, shape):
+    model, ids = tiny_model("gpt2", **options), [200, 7, 31, 99]
     banned = jb.processors.suppress_tokens(sorted(set(range(tiny.VOCAB)) - {*ids, tiny.EOS}))
     assert_same(
         jb.greedy(model, tiny.PROMPTS, max_new_tokens=5, shortlist=ids),
         jb.greedy(model, tiny.PROMPTS, max_new_tokens=5, processors=[banned]),
         1e-4,
     )
-    assert model.with_shortlist(np.int32(ids)).params["head"][matrix].size == tiny.WIDTH * 4
+    assert model.with_shortlist(np.int32(ids)).params["head"][matrix].shape == shape
 
 
 def test_an_attention_window_wraps_around(tiny_model):
