@@ -43,7 +43,7 @@ def check_model(
     """
     request = as_arrays(as_request(checked_model(model).traits, prompt, None, steps))
     own, source = request.prompt, request.source
-    lengths = np.asarray((source or own).lengths)
+    lengths = np.asarray(request.given.lengths)
     if lengths.min() != lengths.max():
         raise ValueError("check_model needs prompts of one length.")
     batch, size = len(lengths), int(own.lengths[0])
