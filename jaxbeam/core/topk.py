@@ -19,7 +19,7 @@ BLOCK = 128
 class Scores(PyTree):
     """Scores [B, K, V] that are `values` less a `shift` [B, K].
 
-    Only the entries that are looked at get shifted, so a log-softmax is never written out.
+    Only the entries that are looked at get shifted, so a log-softmax need not be written out.
     """
 
     values: Array
