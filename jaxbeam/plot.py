@@ -10,8 +10,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from jaxbeam.core.display import visible
 from jaxbeam.core.result import Result
-from jaxbeam.core.tables import visible
 
 Path = tuple[int, ...]
 
@@ -128,8 +128,7 @@ def _beam_totals(result: Any, example: int) -> dict[Path, Any]:
 
 
 def _rows(totals: dict[Path, Any], kept: set[Path]) -> dict[Path, int]:
-    """A node's first child stays on its row; others take the first row that is free from "
-    "there on."""
+    """A node's first child stays on its row; others take the first free row below it."""
     children = collections.defaultdict(list)
     for path in sorted(filter(None, totals), key=lambda path: (path not in kept, -totals[path])):
         children[path[:-1]].append(path)

@@ -9,6 +9,7 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")  # matters on a GPU
 os.environ.setdefault("MPLBACKEND", "Agg")
 
+os.environ.setdefault("XLA_FLAGS","--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1")
 import jax
 
 import jaxbeam as jb

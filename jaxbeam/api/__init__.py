@@ -1,1 +1,1 @@
-"""Entry points: they check and normalise arguments, and drive the loop."""
+"""The entry points, and the reading of their arguments."""

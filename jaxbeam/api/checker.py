@@ -7,12 +7,16 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxbeam.api.options import checked_model
-from jaxbeam.api.prompts import as_request
-from jaxbeam.core import cache as caches
+from jaxbeam.api.inputs import read_inputs
+from jaxbeam.cache.tree import Cache
 from jaxbeam.core import topk
-from jaxbeam.core.model import Model, as_arrays, checked_step, real_logits
-from jaxbeam.search.teacher_forcing import ready_cache
+from jaxbeam.core.arrays import as_arrays, repeat
+from jaxbeam.core.model import Model, Tokens, checked_model, real_logits
+from jaxbeam.engine.call import exact_sizes
+from jaxbeam.engine.compilation import Compiled
+from jaxbeam.engine.tracing import Traces
+from jaxbeam.search import reading
+from jaxbeam.search.state import Sizes
 
 _BEAMS = 3
 _STEPS_BEFORE_REORDERING = 2
@@ -23,15 +27,22 @@ class CacheMismatch(AssertionError):
 
 
 def check_model(
-    model: Model, prompt: Any, forward: Callable[..., Array], *, steps: int = 6, atol: float = 1e-3
+    model: Model,
+    prompt: Any,
+    forward: Callable[..., Array],
+    *,
+    source: Any = None,
+    steps: int = 6,
+    atol: float = 1e-3,
 ) -> float:
     """Compares cached steps with a full forward pass, also after beams have changed places.
 
     Args:
         model: The model as a search would get it.
         prompt: Prompts of one length. Use at least two different ones, to test the batch axes.
-        forward: Maps `tokens` [rows, T] to causal logits [rows, T, V], without a cache. For an
-            encoder-decoder model it maps `(source, tokens)`.
+        forward: Maps `tokens` [rows, T] to causal logits [rows, T, V], without a cache. For a
+            model with a source it maps `(source, tokens)`.
+        source: As in the searches.
         steps: How many random tokens to add.
         atol: The largest difference in log-probability that passes. bfloat16 needs about 0.1.
 
@@ -41,39 +52,49 @@ def check_model(
     Raises:
         CacheMismatch: Says where they first part, and what usually causes that.
     """
-    request = as_arrays(as_request(checked_model(model).traits, prompt, None, steps))
-    own, source = request.prompt, request.source
-    lengths = np.asarray(request.given.lengths)
-    if lengths.min() != lengths.max():
-        raise ValueError("check_model needs prompts of one length.")
-    batch, size = len(lengths), int(own.lengths[0])
-    sources = () if source is None else (np.repeat(source.tokens[:, : lengths[0]], _BEAMS, axis=0),)
-
-    _, cache = model.prefill(
-        own.replace(lengths=own.lengths - 1), source, own.tokens.shape[1] + steps
+    own, source = as_arrays(
+        read_inputs(checked_model(model).traits, prompt, None, source, None, steps)
     )
-    cache, axes = ready_cache(model, cache, batch, _BEAMS, steps + 1)
-    step = jax.jit(checked_step)
-    tokens = np.repeat(np.asarray(own.tokens[:, :size]), _BEAMS, axis=0)
+    sequences = [x for x in (own, source) if isinstance(x, Tokens)]
+    if any(np.ptp(np.asarray(x.lengths)) for x in sequences):
+        raise ValueError("check_model needs prompts of one length, and sources too.")
+    by_beam = jax.tree.map(lambda x: repeat(x, _BEAMS), source)
+    sources = () if source is None else (by_beam.ids if isinstance(source, Tokens) else by_beam,)
+
+    batch, traces = len(own.ids), Traces()
+    cache = _read(model, own, source, exact_sizes(own, source, steps), traces=traces)
+    tokens = np.repeat(np.asarray(own.ids), _BEAMS, axis=0)
+    parents = np.tile(np.arange(_BEAMS, dtype=np.int32), (batch, 1))
     random, worst = np.random.default_rng(0), 0.0
     for index in range(steps + 1):
-        output, cache = step(model, tokens[:, -1:], cache)
-        cached = np.asarray(topk.log_softmax(real_logits(model, output)[:, -1]))
+        log_probs, cache = _step(model, tokens[:, -1:], cache, parents, traces=traces)
+        cached = np.asarray(log_probs)
         full = np.asarray(forward(*sources, tokens), np.float32)[:, -1, : cached.shape[1]]
-        full = np.asarray(topk.log_softmax(jax.numpy.asarray(full)))
         with np.errstate(invalid="ignore"):
+            full = full - np.logaddexp.reduce(np.float64(full), axis=1, keepdims=True)
             gaps = np.where(cached == full, 0, np.abs(cached - full)).max(1)
         if not (gaps <= atol).all():
             raise CacheMismatch(_explain(gaps, atol, tokens.shape[1] - 1, index))
         worst = max(worst, float(gaps.max()))
         if index >= _STEPS_BEFORE_REORDERING:
             parents = np.tile(np.array([2, 0, 0] if index % 2 else [1, 2, 0], np.int32), (batch, 1))
-            cache = caches.reorder(cache, axes, parents)  # type: ignore[arg-type]
             tokens = tokens[(parents + _BEAMS * np.arange(batch)[:, None]).ravel()]
         tokens = np.append(
             tokens, random.integers(cached.shape[1], size=(len(tokens), 1), dtype=np.int32), 1
         )
     return worst
+
+
+@Compiled
+def _read(model: Model, prompt: Tokens, source: Any, sizes: Sizes) -> Cache:
+    cache = reading.read_prompts(model, prompt, source, sizes).cache
+    return cache.expand(_BEAMS, sizes.output + 1).grow_fully()
+
+
+@Compiled
+def _step(model: Model, tokens: Array, cache: Cache, parents: Array) -> tuple[Array, Cache]:
+    output, cache = reading.extend(model, tokens, cache.reorder(parents))
+    return topk.log_softmax(real_logits(model, output)[:, -1]), cache
 
 
 def _explain(gaps: np.ndarray, atol: float, position: int, step: int) -> str:

@@ -41,6 +41,9 @@ def beam_step(
         eos_id: The token that finishes a beam.
         ids: [B, beams, candidates], each candidate's token; by default, its column.
         accumulated: Whether `scores` already include `pre_scores`.
+
+    Returns:
+        `tokens`, `scores` and `parents`, each [B, num_beams] and best first, and `done` [B].
     """
     pre_ids, pre_scores, scores = map(jnp.asarray, (pre_ids, pre_scores, scores))
     ids = None if ids is None else jnp.asarray(ids)
@@ -51,8 +54,8 @@ def beam_step(
             f"[B, beams, candidates]; got {pre_ids.shape}, {pre_scores.shape}, {scores.shape} and "
             f"{None if ids is None else ids.shape}."
         )
-    width, eos = checks.size("num_beams", num_beams), checks.integers("eos_id", eos_id)
-    return _beam_step(pre_ids, pre_scores, scores, ids, eos, width, bool(accumulated))
+    num_beams, eos = checks.size("num_beams", num_beams), checks.integers("eos_id", eos_id)
+    return _beam_step(pre_ids, pre_scores, scores, ids, eos, num_beams, bool(accumulated))
 
 
 @functools.partial(jax.jit, static_argnums=(5, 6))
@@ -62,7 +65,7 @@ def _beam_step(
     scores: Array,
     ids: Array | None,
     eos_id: Array,
-    width: int,
+    num_beams: int,
     accumulated: bool,
 ) -> BeamStep:
     pre_scores, scores = pre_scores.astype(jnp.float32), scores.astype(jnp.float32)
@@ -70,9 +73,7 @@ def _beam_step(
     only_first = jnp.where(arange(scores.shape[-1], 3) == 0, 0, jnp.float32(-jnp.inf))
     offers = jnp.where(finished[..., None], only_first, scores if accumulated else jnp.log(scores))
     adds = finished | (pre_scores == -jnp.inf) | (not accumulated)
-    totals, parents, columns = topk.top_k(
-        topk.Scores(offers), jnp.where(adds, pre_scores, 0), width
-    )
+    totals, parents, columns = topk.Scores(offers).top_k(jnp.where(adds, pre_scores, 0), num_beams)
 
     tokens = columns
     if ids is not None:
@@ -86,14 +87,14 @@ def _beam_step(
 
 @jax.jit
 def backtrack(step_tokens: Array, step_parents: Array) -> Array:
-    """Turns the tokens and parents of T steps, both [T, B, K], into sequences [B, K, T]."""
+    """Returns the sequences [B, K, T] that T steps' tokens and parents, both [T, B, K], spell."""
     tokens, parents = jnp.asarray(step_tokens), jnp.asarray(step_parents, jnp.int32)
     if tokens.ndim != 3 or tokens.shape != parents.shape:
         raise ValueError(
             f"step_tokens and step_parents must both be [T, B, K], got {tokens.shape} and "
             f"{parents.shape}."
         )
-    steps, batch, width = tokens.shape
-    last = jnp.broadcast_to(arange(width, 2), (batch, width))
+    steps, batch, num_beams = tokens.shape
+    last = jnp.broadcast_to(arange(num_beams, 2), (batch, num_beams))
     slots = ancestors(parents.swapaxes(0, 1), last, jnp.full_like(last, steps))
     return along(tokens.swapaxes(0, 1), slots)

@@ -1,6 +1,7 @@
 """axlearn's `DecodingLayer`: prefill and decode, for an object with its decoder methods."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
@@ -9,10 +10,10 @@ from jax import Array
 
 from jaxbeam.axlearn import decoding
 from jaxbeam.axlearn.logit_modifiers import LogitsToLogitsFn, chain
-from jaxbeam.core import cache as caches
+from jaxbeam.cache.tree import probe_axes
 from jaxbeam.core import checks, topk
 from jaxbeam.core.arrays import arange, gather, repeat
-from jaxbeam.core.functions import Constant, as_pytree
+from jaxbeam.core.functions import as_pytree
 from jaxbeam.core.pytree import PyTree
 
 
@@ -46,7 +47,7 @@ class BaseDecoder(Protocol):
 class _Step(PyTree):
     """`extend_step` as a `tokens_to_scores` closure."""
 
-    decoder: Any
+    extend_step: Callable[..., Any]
     data: Array | None  # [rows, source, hidden]
     biases: Array | None  # [rows, heads or 1, target or 1, source]
     modifier: LogitsToLogitsFn
@@ -56,8 +57,7 @@ class _Step(PyTree):
         if biases is not None:
             now = states["time_step"][:, None, None, None]
             biases = jnp.take_along_axis(biases, now, axis=2, mode="clip")
-        decoder = self.decoder.value if isinstance(self.decoder, Constant) else self.decoder
-        states, outputs = decoder.extend_step(
+        states, outputs = self.extend_step(
             cached_states=states,
             input_batch={"input_ids": tokens},
             cross_attention_data=self.data,
@@ -107,6 +107,9 @@ class DecodingLayer:
 
         Each prefix starts with a prompt token and is padded on the right. `cross_attention_data`
         is [B, source, hidden]; the biases are [B, target or 1, source], or have a heads axis.
+
+        Returns:
+            The finished and the live beams, with their scores.
         """
         cross = (cross_attention_data, cross_attention_logit_biases)
         arguments, _ = self._prefill(input_batch, max_sequence_length, num_decodes, *cross, chain())
@@ -129,6 +132,9 @@ class DecodingLayer:
 
         `logits_modifier` acts on log-probabilities. Prefix tokens that `prefill_states` gives no
         logits for score 0.
+
+        Returns:
+            The samples, and each token's score.
         """
         cross = (cross_attention_data, cross_attention_logit_biases)
         modifier = chain() if logits_modifier is None else as_pytree(logits_modifier)
@@ -177,7 +183,7 @@ class DecodingLayer:
             "inputs": inputs,
             "time_step": time_step,
             "cache": states,
-            "tokens_to_scores": _Step(as_pytree(self.decoder), *per_row, modifier),  # type: ignore[arg-type, call-arg]
+            "tokens_to_scores": _Step(self._extend_step(), *per_row, modifier),  # type: ignore[call-arg]
             "num_decodes": width,
             "pad_id": self.pad_token_id,
             "cache_axes": self._infer_axes(states, keywords)
@@ -185,6 +191,11 @@ class DecodingLayer:
             else self.cache_axes,
         }
         return arguments, outputs["logits"]
+
+    def _extend_step(self) -> Callable[..., Any]:
+        if jax.tree_util.all_leaves([self.decoder]):
+            return as_pytree(self.decoder.extend_step)
+        return jax.tree_util.Partial(type(self.decoder).extend_step, self.decoder)
 
     def _inputs(self, input_batch: dict[str, Any], length: int) -> Array:
         if "prefix" not in input_batch:
@@ -220,5 +231,5 @@ class DecodingLayer:
             larger = jax.eval_shape(
                 lambda: self.decoder.prefill_states(**jax.tree.map(one_more, keywords))[0]
             )
-            return caches.probe_axes(jax.eval_shape(lambda: states), larger)
+            return probe_axes(jax.eval_shape(lambda: states), larger)
         return 0

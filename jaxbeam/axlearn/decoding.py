@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbeam.api.prompts import as_key
+from jaxbeam.api.keys import as_key
 from jaxbeam.axlearn import translation
 from jaxbeam.axlearn.stopping import (
     CompositeDecodingCondition,
@@ -14,11 +14,11 @@ from jaxbeam.axlearn.stopping import (
     StopOnMaxLength,
     StopOnSubsequence,
 )
-from jaxbeam.axlearn.translation import BeamSearchOutputs, Call, SampleOutputs, TokensToScores
+from jaxbeam.axlearn.translation import Arguments, BeamSearchOutputs, SampleOutputs, TokensToScores
 from jaxbeam.core import checks
 from jaxbeam.core.arrays import arange, repeat
 from jaxbeam.core.brevity import BrevityPenaltyFn, brevity_penalty_fn
-from jaxbeam.core.functions import Constant, as_pytree
+from jaxbeam.core.functions import as_pytree
 from jaxbeam.search.selectors import NEG_INF
 
 __all__ = [
@@ -69,17 +69,17 @@ def compute_merge_matrix_by_prefix_ids(prefix_ids: Array) -> Array:
 
 
 def add_decoding_dim(x: Array, num_decodes: int) -> Array:
-    """[B, ...] to [B, num_decodes, ...]. Scalars stay as they are."""
+    """Returns x [B, ...] as [B, num_decodes, ...]. Scalars stay as they are."""
     return repeat(x[:, None], num_decodes, axis=1) if x.ndim else x
 
 
 def flatten_decoding_dim(x: Array) -> Array:
-    """[B, N, ...] to [B × N, ...]. Scalars stay as they are."""
+    """Returns x [B, N, ...] as [B × N, ...]. Scalars stay as they are."""
     return x.reshape(-1, *x.shape[2:]) if x.ndim else x
 
 
 def unflatten_decoding_dim(x: Array, batch_size: int, num_decodes: int) -> Array:
-    """[B × N, ...] to [B, N, ...]. Scalars stay as they are."""
+    """Returns x [B × N, ...] as [B, N, ...]. Scalars stay as they are."""
     return x.reshape(batch_size, num_decodes, *x.shape[1:]) if x.ndim else x
 
 
@@ -119,15 +119,21 @@ def beam_search_decode(
         pad_id: The padding of `inputs` and of the results.
         prefix_merger: Merges equivalent beams.
         cache_axes: As in `from_closure`, for caches whose batch axis is not the first.
+
+    Returns:
+        The finished and the live beams, with their scores.
     """
-    call = Call.of(
+    call = Arguments.of(
         inputs, time_step, cache, tokens_to_scores, num_decodes, max_decode_len, pad_id, cache_axes
     )
     eos = checks.integers("eos_id", eos_id).reshape(-1)
     brevity = brevity_penalty_fn() if brevity_penalty is None else as_pytree(brevity_penalty)
-    merger = None if prefix_merger is None else Constant(prefix_merger)
-    outputs, vocabulary = translation.run(translation.beam_search, loop, call, eos, brevity, merger)
-    checks.ids_below("eos_id", eos, vocabulary.shape[-1])
+    merger = None
+    if prefix_merger is not None:
+        methods: Any = (prefix_merger.init_state, prefix_merger.update, prefix_merger.compute)
+        merger = tuple(map(as_pytree, methods))
+    outputs, finished = translation.run(translation.beam_search, loop, call, eos, brevity, merger)
+    checks.ids_below("eos_id", eos, finished.vocab_size)
     return outputs
 
 
@@ -150,8 +156,11 @@ def sample_decode(
 
     Nothing after `time_step` is forced. `input_token_scores` [B, at most max_decode_len] fills
     `token_scores` for the prompt. The other arguments are as in `beam_search_decode`.
+
+    Returns:
+        The samples, and the closure's score for each token.
     """
-    call = Call.of(
+    call = Arguments.of(
         inputs, time_step, cache, tokens_to_scores, num_decodes, max_decode_len, pad_id, cache_axes
     )
     if input_token_scores is not None and input_token_scores.shape[1] > call.length:

@@ -16,12 +16,12 @@ LogitsToLogitsFn = Callable[[Array], Array]
 
 
 def chain(*args: LogitsToLogitsFn) -> LogitsToLogitsFn:
-    """Applies the modifiers in order."""
+    """Returns a modifier that applies these in order."""
     return Partial(_in_order, [as_pytree(modifier) for modifier in args])
 
 
 def scale_by(temperature: float, *, min_temperature: float = 1e-4) -> LogitsToLogitsFn:
-    """Divides logits by `temperature`, which may not be under `min_temperature`."""
+    """Returns a modifier that divides by `temperature`, which must reach `min_temperature`."""
     checks.floats(
         "temperature", temperature, f"at least {min_temperature}", lambda t: t >= min_temperature
     )
@@ -29,12 +29,12 @@ def scale_by(temperature: float, *, min_temperature: float = 1e-4) -> LogitsToLo
 
 
 def top_k_logits(k: int) -> LogitsToLogitsFn:
-    """Keeps the k highest logits and any that tie with them. The others become `NEG_INF`."""
+    """Returns a modifier that sets all but the k highest logits, and their ties, to `NEG_INF`."""
     return _TopK(checks.size("k", k))
 
 
 def top_p_logits(p: float) -> LogitsToLogitsFn:
-    """Keeps the fewest logits whose probability reaches p, and any that tie with them."""
+    """Returns a modifier that keeps the fewest logits whose probability reaches p, and ties."""
     return Partial(_top_p, checks.floats("p", p, "in (0, 1]", lambda p: (p > 0) & (p <= 1)))
 
 

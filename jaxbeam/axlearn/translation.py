@@ -9,23 +9,27 @@ import numpy as np
 from jax import Array
 
 from jaxbeam import rules
-from jaxbeam.api.closures import Closure, flatten_axes
-from jaxbeam.api.compilation import compiled, loop_mode, with_automatic_axes
-from jaxbeam.api.prompts import example_keys
+from jaxbeam.adapters.closures import from_closure
+from jaxbeam.api.arguments import checked_loop
+from jaxbeam.api.keys import example_keys
 from jaxbeam.axlearn.stopping import StopDecodingCondition
-from jaxbeam.core import cache as caches
+from jaxbeam.cache.tree import Cache
 from jaxbeam.core import checks
-from jaxbeam.core.arrays import NO_TOKEN, arange, gather, repeat, take
+from jaxbeam.core.arrays import NO_TOKEN, arange, as_arrays, gather, repeat, take
 from jaxbeam.core.brevity import BrevityPenaltyFn
-from jaxbeam.core.functions import Constant, as_pytree
-from jaxbeam.core.model import Prompt, Traits
+from jaxbeam.core.functions import as_pytree
+from jaxbeam.core.model import Model, Tokens
 from jaxbeam.core.pytree import PyTree, static
-from jaxbeam.core.result import Result, Status
+from jaxbeam.core.result import Status
+from jaxbeam.engine import traced
+from jaxbeam.engine.compilation import Compiled, loop_mode
+from jaxbeam.engine.sharding import with_automatic_axes
 from jaxbeam.processors.prefix import Prefix
-from jaxbeam.search import in_slot, loop, selectors, trace_back
+from jaxbeam.search import in_slot, loop, selectors
 from jaxbeam.search.beam import Beam
+from jaxbeam.search.reading import Prefilled
 from jaxbeam.search.selectors import NEG_INF
-from jaxbeam.search.state import Monitor, Request, Search, State
+from jaxbeam.search.state import Monitor, Request, Search, Sizes, State
 from jaxbeam.search.strategy import Strategy
 
 TokensToScores = Callable[[Array, Any], tuple[Array, Any]]
@@ -47,14 +51,14 @@ class SampleOutputs(PyTree):
     token_scores: Array  # [B, N, max_decode_len]
 
 
-class Call(PyTree):
+class Arguments(PyTree):
     """The arguments that both functions share."""
 
-    model: Closure
+    model: Model
     inputs: Array  # [B, at most length + 1]
     time_step: Array  # [B]
     pad_id: Array
-    width: int = static()
+    num_decodes: int = static()
     length: int = static()
 
     @classmethod
@@ -64,11 +68,11 @@ class Call(PyTree):
         time_step: Any,
         cache: Any,
         fn: TokensToScores,
-        width: int,
+        num_decodes: int,
         length: int | None,
         pad_id: int,
         axes: Any,
-    ) -> "Call":
+    ) -> "Arguments":
         inputs, time_step = (
             x if hasattr(x, "shape") else np.asarray(x) for x in (inputs, time_step)
         )
@@ -88,40 +92,36 @@ class Call(PyTree):
             raise ValueError(
                 f"time_step must index the {inputs.shape[1]} columns of inputs, got {steps}."
             )
-        model = Closure(
-            _Broadcasting(as_pytree(fn), len(inputs)), cache, flatten_axes(axes), Traits()
-        )
+        model = from_closure(_Broadcasting(as_pytree(fn), len(inputs)), cache, axes)
         padding = checks.integers("pad_id", pad_id, -(2**31))
-        return cls(model, inputs, time_step, padding, checks.size("num_decodes", width), length)
+        return cls(
+            model, inputs, time_step, padding, checks.size("num_decodes", num_decodes), length
+        )
 
-    def padded(self) -> Prompt:
+    def padded(self) -> Tokens:
         """Returns the inputs as [B, length + 1], and the length of the prompt within them."""
         widths = [(0, 0), (0, self.length + 1 - self.inputs.shape[1])]
         tokens = jnp.pad(self.inputs.astype(jnp.int32), widths, constant_values=self.pad_id)
-        return Prompt(tokens, self.time_step.astype(jnp.int32) + 1)
+        return Tokens(tokens, self.time_step.astype(jnp.int32) + 1)
 
     def decode(
         self, strategy: Strategy, eos_ids: Array, key: Array | None = None, **settings: Any
-    ) -> tuple[Result, int]:
-        """Runs the engine, and returns its result and the size of the vocabulary."""
-        prompt = self.padded()
+    ) -> traced.Finished:
+        """Runs the loop from the caller's cache, which has read each prompt but its last token."""
+        prompt, batch = self.padded(), len(self.inputs)
         limit, no_stops = self.length + 1 - prompt.lengths, jnp.zeros((0, 1), jnp.int32)
         search = Search(
-            strategy,
-            limit,
-            eos_ids,
-            no_stops,
-            self.pad_id,
-            self.length,
-            normalize=False,
-            **settings,
+            strategy, limit, eos_ids, no_stops, self.pad_id, normalize=False, **settings
         )
-        request = Request(prompt, None, arange(len(limit)), key)
-        state = loop.resume(
-            self.model, search, request, self.model.cache, prompt.lengths, self.length
+        search, own = search.split(batch)
+        request = Request(prompt, None, arange(batch), key, as_arrays(own))
+        sizes = Sizes(self.length + 1, 0, self.length, self.length + 1)
+        cache = self.model.init_cache(batch, sizes.length, None)
+        filled = Prefilled(
+            Cache.of(cache, self.model.cache_axes(cache), batch), prompt.lengths - 1, False
         )
-        state = loop.run(self.model, search, state.replace(cache=caches.grow_fully(state.cache)))
-        return trace_back.finish(search, state), state.vocab_size
+        state = loop.first_state(self.model, search, request, sizes, filled)
+        return traced.run_to_end(self.model, search, state)
 
     def after_prompt(self, before: Array, generated: Array) -> Array:
         """Returns [B, N, length]: `before` [B, length] within the prompt, then `generated`."""
@@ -159,57 +159,61 @@ class _Stopping(Monitor):
         )
 
 
-def run(fn: Callable[..., Any], mode: str, call: Call, *args: Any) -> Any:
+def run(fn: Callable[..., Any], mode: str, call: Arguments, *args: Any) -> Any:
     """Runs `beam_search` or `sample` as one compiled program, unless `mode` is "python"."""
-    with loop_mode(mode):
+    with loop_mode(checked_loop(mode)):
         return _program(jax.tree_util.Partial(fn), call, *args)
 
 
-@compiled
-def _program(fn: Callable[..., Any], call: Call, *args: Any) -> Any:
+@Compiled
+def _program(fn: Callable[..., Any], call: Arguments, *args: Any) -> Any:
     return with_automatic_axes(fn, call, *args, batch_like=call.inputs)
 
 
 def beam_search(
-    call: Call, eos_ids: Array, brevity: BrevityPenaltyFn, merger: Constant | None
-) -> tuple[BeamSearchOutputs, Array]:
-    """Returns the outputs, and an empty array [B, 0, V] that tells V."""
+    call: Arguments, eos_ids: Array, brevity: BrevityPenaltyFn, merger: tuple[Any, Any, Any] | None
+) -> tuple[BeamSearchOutputs, traced.Finished]:
+    """Returns the outputs, and the size of the vocabulary. `merger` is a merger's three methods."""
     prompt = call.padded()
     index = prompt.lengths[:, None] + arange(call.length, 2)
-    rest = take(prompt.tokens, index)
+    rest = take(prompt.ids, index)
     is_gap = (rest == call.pad_id) | (index > call.length)
     prefix = Prefix(
         jnp.where(is_gap.astype(jnp.int32).cumsum(1) > 0, NO_TOKEN, rest), jnp.float32(0)
     )
-    selector = selectors.Selector() if merger is None else selectors.Merging(merger, prompt.tokens)
-    strategy = Beam(rules.axlearn(), selector, brevity, call.width, call.width)
-    result, vocab_size = call.decode(strategy, eos_ids, prefix=prefix, on_log_probs=(prefix,))
+    selector = selectors.Selector() if merger is None else selectors.Merging(*merger, prompt.ids)
+    strategy = Beam(rules.axlearn(), selector, brevity, call.num_decodes, call.num_decodes)
+    finished = call.decode(
+        strategy, eos_ids, prefix_lengths=prefix.forced_lengths(), on_log_probs=(prefix,)
+    )
+    result = finished.result
     assert result.live is not None
 
     found = result.scores > NEG_INF
-    sequences = jnp.where(
-        found[..., None], call.after_prompt(prompt.tokens[:, 1:], result.tokens), 0
-    )
+    sequences = jnp.where(found[..., None], call.after_prompt(prompt.ids[:, 1:], result.tokens), 0)
     broken = result.status == int(Status.NAN)
     scores, live_scores = (
         jnp.where(broken, jnp.nan, jnp.maximum(r.scores, NEG_INF)) for r in (result, result.live)
     )
-    live_sequences = call.after_prompt(prompt.tokens[:, 1:], result.live.tokens)
-    return BeamSearchOutputs(sequences, scores, live_sequences, live_scores), jnp.zeros(
-        (len(scores), 0, vocab_size)
-    )
+    live_sequences = call.after_prompt(prompt.ids[:, 1:], result.live.tokens)
+    outputs = BeamSearchOutputs(sequences, scores, live_sequences, live_scores)
+    return outputs, finished.replace(result=None)
 
 
 def sample(
-    call: Call, condition: StopDecodingCondition, key: Array, prompt_scores: Array | None
+    call: Arguments, condition: StopDecodingCondition, key: Array, prompt_scores: Array | None
 ) -> SampleOutputs:
     """Returns the outputs; `prompt_scores` are those of the prompt's tokens."""
     prompt = call.padded()
-    strategy, no_eos = in_slot.SampleInOrder(call.width), jnp.zeros(0, jnp.int32)
-    result, _ = call.decode(
-        strategy, no_eos, example_keys(key, prompt), monitor=_Stopping(condition, call.length)
-    )
-    before = jnp.zeros((len(prompt.tokens), call.length), jnp.float32)
+    strategy, no_eos = in_slot.SampleInOrder(call.num_decodes), jnp.zeros(0, jnp.int32)
+    result = call.decode(
+        strategy,
+        no_eos,
+        example_keys(key, prompt, None),
+        key_impl=jax.random.key_impl(key),
+        monitor=_Stopping(condition, call.length),
+    ).result
+    before = jnp.zeros((len(prompt.ids), call.length), jnp.float32)
     if prompt_scores is not None:
         before = before.at[:, : prompt_scores.shape[1]].set(prompt_scores.astype(jnp.float32))
     broken = (result.status == int(Status.NAN))[..., None] & (
@@ -217,5 +221,5 @@ def sample(
     )
     scores = jnp.where(broken, jnp.nan, result.token_log_probs)
     return SampleOutputs(
-        call.after_prompt(prompt.tokens[:, 1:], result.tokens), call.after_prompt(before, scores)
+        call.after_prompt(prompt.ids[:, 1:], result.tokens), call.after_prompt(before, scores)
     )

@@ -1,7 +1,8 @@
 """Array helpers that keep the batch axis intact, so that sharding it moves no data.
 
-Shapes throughout the package: B examples, K beams, N results, V vocabulary, T new tokens,
-P prompt tokens, rows = B × K.
+Shapes throughout the package: B examples, K beams, rows = B × K, N results, V vocabulary,
+P prompt tokens, T new tokens, t tokens in one call of a model, E EOS ids, C sequences of up to
+L tokens, S keys, H query heads, G key heads, D a head's size, and M any other count.
 """
 
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 Tree = TypeVar("Tree")
@@ -20,6 +22,21 @@ NO_TOKEN = -1
 def arange(size: int, ndim: int = 1) -> Array:
     """Returns int32 0..size-1 along the last of `ndim` axes."""
     return jnp.arange(size, dtype=jnp.int32).reshape((1,) * (ndim - 1) + (size,))
+
+
+def as_arrays(tree: Tree) -> Tree:
+    """Gives every leaf a fixed dtype, so that a loop over them is traced once."""
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), tree)
+
+
+def array_module(*arrays: Any) -> Any:
+    """Returns NumPy unless one of `arrays` is JAX's: on the host, nothing has to compile."""
+    return jnp if any(isinstance(x, jax.Array) for x in arrays) else np
+
+
+def with_rows(setting: Array, ndim: int) -> Array:
+    """Returns a setting of `ndim` axes as [1, ...], and one with a row per example as it is."""
+    return jnp.asarray(setting)[None] if jnp.ndim(setting) == ndim else jnp.asarray(setting)
 
 
 def count(mask: Array, axis: int | tuple[int, ...] | None = -1) -> Array:
@@ -45,6 +62,38 @@ def where(mask: Array, chosen: Tree, otherwise: Tree) -> Tree:
 def concatenate(*trees: Tree) -> Tree:
     """Joins pytrees along the beam axis."""
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves, axis=1), *trees)
+
+
+def resize(x: Any, size: int, axis: int = -1) -> Any:
+    """Cuts an axis to `size`, or pads it at its end with zeros."""
+    shape = list(x.shape)
+    if shape[axis] >= size:
+        return x if shape[axis] == size else x[(slice(None),) * (axis % x.ndim) + (slice(size),)]
+    shape[axis] = size - shape[axis]
+    xp = array_module(x)
+    return xp.concatenate([x, xp.zeros_like(x, shape=shape)], axis)
+
+
+def take_places(x: Array, places: Array, batch: int, axis: int = 0) -> Array:
+    """Picks the examples at `places` [M] out of `batch`. Each may have several rows of `axis`."""
+    return jnp.take(x, _rows_at(places, x.shape[axis] // batch), axis, mode="clip")
+
+
+def put_places(x: Array, places: Array, new: Array, batch: int, axis: int = 0) -> Array:
+    """Writes the examples of `new` to `places` [M], skipping places past `batch`.
+
+    Where `new` is smaller than `x` along another axis, the rest is filled with zeros.
+    """
+    index: list[Any] = [slice(size) for size in new.shape]
+    index[axis] = _rows_at(places, x.shape[axis] // batch)
+    if any(a != b for i, (a, b) in enumerate(zip(x.shape, new.shape, strict=True)) if i != axis):
+        # Cheaper than padding `new` into a large temporary.
+        x = x.at[(slice(None),) * axis + (index[axis],)].set(jnp.zeros((), x.dtype), mode="drop")
+    return x.at[tuple(index)].set(new, mode="drop")
+
+
+def _rows_at(places: Array, rows_each: int) -> Array:
+    return (places[:, None] * rows_each + arange(rows_each, 2)).reshape(-1)
 
 
 def repeat(x: Array, times: int, axis: int = 0) -> Array:
@@ -83,9 +132,10 @@ def highest(x: Array, k: int) -> tuple[Array, Array]:
 def while_loop(
     keep_going: Callable[[Tree], Any], body: Callable[[Tree], Tree], start: Tree, *, like: Any
 ) -> Tree:
-    """`lax.while_loop` that also works in `shard_map`, where `like` varies between devices.
+    """`lax.while_loop` that also works in `shard_map`.
 
-    There a carry must vary from the start. The select below says so, and XLA removes it.
+    There JAX refuses a carry that is the same on all devices at first and differs after a step. A
+    select that changes no value marks every leaf as differing wherever a leaf of `like` does.
     """
     marker = jnp.bool_(True)
     for leaf in jax.tree.leaves(like):

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxbeam.core import checks
-from jaxbeam.core.pytree import PyTree, static
+from jaxbeam.core.pytree import PyTree, per_example, static
 
 
 class BrevityPenaltyFn(Protocol):
@@ -18,20 +18,22 @@ class BrevityPenaltyFn(Protocol):
 class PowerPenalty(PyTree):
     """Divides by a power of the length."""
 
-    alpha: Array
+    alpha: Array = per_example()
     bp_type: str = static()
 
     def __call__(self, *, length: Array, raw_scores: Array) -> Array:
         size = jnp.asarray(length, jnp.float32)
-        return raw_scores / ((5 + size) / 6 if self.bp_type == "t5" else size) ** self.alpha
+        alpha = self.alpha[:, None] if jnp.ndim(self.alpha) else self.alpha
+        return raw_scores / ((5 + size) / 6 if self.bp_type == "t5" else size) ** alpha
 
 
 def brevity_penalty_fn(
     *, alpha: float = 0.0, bp_type: Literal["t5", "hf"] = "t5"
 ) -> BrevityPenaltyFn:
-    """Returns total / ((5 + n) / 6)^alpha for "t5", or total / n^alpha for "hf".
+    """Makes a brevity penalty. A larger alpha favours longer outputs, and does not compile again.
 
-    A larger alpha favours longer outputs. A new alpha does not compile again.
+    Returns:
+        A function that gives total / ((5 + n) / 6)^alpha for "t5", or total / n^alpha for "hf".
     """
     if bp_type not in ("t5", "hf"):
         raise NotImplementedError(f"bp_type must be 't5' or 'hf', got {bp_type!r}.")

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbeam.core.arrays import NO_TOKEN
+from jaxbeam.core.arrays import NO_TOKEN, array_module
 
 
 def known(value: Any) -> np.ndarray | None:
@@ -20,10 +20,17 @@ def known(value: Any) -> np.ndarray | None:
     return np.asarray(value)
 
 
-def _as_array(value: Any) -> Any:
+def is_traced_or_sharded(value: Any) -> bool:
+    """Says whether `value` has to stay in JAX's hands."""
+    return isinstance(value, jax.core.Tracer) or (
+        isinstance(value, jax.Array) and value.sharding.num_devices > 1
+    )
+
+
+def as_array(value: Any) -> Any:
     """Keeps values on the host where it can, because there they can be checked even in `jit`."""
     try:
-        return value if isinstance(value, jax.Array) else np.asarray(value)
+        return value if is_traced_or_sharded(value) else np.asarray(value)
     except jax.errors.TracerArrayConversionError:
         return jnp.asarray(value)
 
@@ -34,6 +41,8 @@ def size(name: str, value: Any) -> int:
         raise TypeError(f"{name} sets a shape and cannot be traced: list it in static_argnames.")
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise ValueError(f"{name} must be an integer of at least 1, got {value!r}.")
+    if int(value) >= 2**31:
+        raise ValueError(f"{name} is {value}, which is out of range: use 1 to 2**31 - 1.")
     return int(value)
 
 
@@ -44,7 +53,7 @@ def floats(
     valid: Callable[[np.ndarray], Any] = np.isfinite,
 ) -> Any:
     """Returns `value` in float32, after checking it with `valid` unless it is traced."""
-    array = _as_array(value)
+    array = as_array(value)
     host = known(array)
     if host is not None and (host.dtype.kind in "OSU" or not np.all(valid(host))):
         raise ValueError(f"{name} must be {wanted}, got {np.array2string(host, threshold=8)}.")
@@ -52,19 +61,21 @@ def floats(
 
 
 def positive(name: str, value: Any) -> Any:
-    """`floats`, above zero."""
+    """Returns `value` in float32, and refuses a number that is not above 0."""
     return floats(name, value, "above 0", lambda x: (x > 0) & np.isfinite(x))
 
 
 def not_negative(name: str, value: Any) -> Any:
-    """`floats`, zero or above."""
+    """Returns `value` in float32, and refuses a number below 0."""
     return floats(name, value, "0 or more", lambda x: (x >= 0) & np.isfinite(x))
 
 
 def integers(name: str, value: Any, lowest: int = 0) -> Any:
     """Returns `value` in int32, after checking its type and, unless it is traced, its range."""
-    array = _as_array(value)
-    if array.size and array.dtype.kind not in "iu":
+    array = as_array(value)
+    # NumPy keeps integers that need more than 64 bits as objects.
+    is_huge = array.dtype == object and all(type(x) is int for x in array.flat)
+    if array.size and array.dtype.kind not in "iu" and not is_huge:
         raise TypeError(f"{name} must hold integers, got {array.dtype}.")
     host = known(array)
     if host is not None and host.size and not lowest <= host.min() <= host.max() < 2**31:
@@ -98,14 +109,25 @@ def flatten_lists(name: str, rows: Sequence[Any]) -> tuple[np.ndarray, np.ndarra
 
 
 def id_table(name: str, rows: Any) -> Any:
-    """Returns lists of ids as an int32 table [rows, longest], right-padded with `NO_TOKEN`."""
+    """Returns lists of ids as an int32 table [rows, longest], right-padded with `NO_TOKEN`.
+
+    An array may have its `NO_TOKEN`s on either side.
+    """
     if getattr(rows, "ndim", None) == 2:
-        return integers(name, rows, lowest=NO_TOKEN)
+        table = integers(name, rows, lowest=NO_TOKEN)
+        return padding_last(table, table != NO_TOKEN)
     ids, lengths = flatten_lists(name, rows)
     columns = np.arange(lengths.max(initial=0))
     index = (lengths.cumsum() - lengths)[:, None] + columns
-    xp: Any = jnp if isinstance(ids, jax.Array) else np
-    return xp.append(ids, np.int32(NO_TOKEN))[np.where(columns < lengths[:, None], index, -1)]
+    padded = array_module(ids).append(ids, np.int32(NO_TOKEN))
+    return padded[np.where(columns < lengths[:, None], index, -1)]
+
+
+def padding_last(ids: Any, real: Any) -> Any:
+    """Moves the `real` ones of `ids` [B, P] to the left, in their order."""
+    if array_module(ids, real) is np:
+        return np.take_along_axis(ids, np.argsort(~real, axis=1, kind="stable"), axis=1)
+    return jax.lax.sort_key_val(~real, ids)[1]
 
 
 def phrase_table(name: str, phrases: Any) -> np.ndarray:
@@ -118,10 +140,16 @@ def phrase_table(name: str, phrases: Any) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class Bounds:
-    """What the settings of one call must fit."""
+    """What the settings of one call must fit. Each method raises an error that names the setting.
+
+    Attributes:
+        batch: The number of examples.
+        vocab_size: None until the model has been traced.
+        max_new_tokens: The largest limit of any example.
+    """
 
     batch: int
-    vocab_size: int | None  # None until the model has been traced
+    vocab_size: int | None
     max_new_tokens: int
 
     def check_ids(self, name: str, ids: Any) -> None:

@@ -1,204 +1,149 @@
 """The protocol between a search and a model."""
 
 import dataclasses
-import enum
-from typing import Any, Self
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxbeam.core import checks
-from jaxbeam.core.arrays import arange, scatter, while_loop
+from jaxbeam.core.arrays import arange
 from jaxbeam.core.pytree import PyTree
 
 
-class Prefill(enum.IntEnum):
-    """How much a model's `prefill` can do. Each kind can also do those before it."""
-
-    LOCKSTEP = 0
-    """It reads equally many tokens of each example, which may be none."""
-    RAGGED = 1
-    """It reads a different number of each."""
-    PREDICTS = 2
-    """It also returns the output after each example's last token."""
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Traits:
-    """What a search needs to know about a model before it calls it."""
+    """What a search needs to know about a model before it calls it. Every field has a default.
 
-    eos_id: tuple[int, ...] = ()
+    Attributes:
+        eos_id: The id, or ids, that end an output unless the search says otherwise.
+        pad_id: What fills results past their end, unless the search says otherwise.
+        vocab_size: The number of tokens. Logits past it are padding, and prompts must stay below
+            it. With None, every logit is a token and prompts are not checked.
+        max_length: The context: prompt and output together may not be longer.
+        tokens_per_call: How many prompt tokens `extend` takes at once, where there is no `prefill`.
+        predicts: `prefill` also returns the output after each prompt's last token, which saves
+            the search one step.
+        regroupable: Rows are independent and the model holds nothing of a particular example, so
+            the engine may sort examples, add rows of padding and give a finished row away.
+        takes_source: `init_cache` accepts a source.
+        start_id: An encoder-decoder's first token. A search without `source=` then reads its
+            prompt as the source.
+        source_vocab_size: A source's token ids must stay below this.
+        masks_source: The token sources of a batch may differ in length.
+        pads_source: They may also be padded past the longest, so that more of them share a program.
+        bake_weights: Outside `jit`, compile the weights into the loop as constants.
+    """
+
+    eos_id: Any = ()
     pad_id: int = 0
-    start_id: int | None = None
-    """Set for an encoder-decoder model: the decoder's first token. The prompt is the source."""
     vocab_size: int | None = None
-    """Logits past this size are padding. None means that there is no padding."""
-    input_vocab_size: int | None = None
-    """Prompt ids must lie below this."""
     max_length: int | None = None
-    """The context: prompt and output together may not be longer."""
-    prefill: Prefill = Prefill.LOCKSTEP
+    tokens_per_call: int = 1
+    predicts: bool = False
+    regroupable: bool = True
+    takes_source: bool = False
+    start_id: int | None = None
+    source_vocab_size: int | None = None
     masks_source: bool = True
-    """An encoder-decoder model ignores its source's padding."""
-    parallel_steps: bool = False
-    """`step` takes several tokens per row."""
-    rebatchable: bool = False
-    """Examples can be regrouped: every cache leaf leads with B, and zero padding is harmless."""
+    pads_source: bool = True
     bake_weights: bool = False
-    """Outside `jit`, compile the weights into the loop as constants."""
 
-    @classmethod
-    def of(cls, *, eos_id: Any = None, **traits: Any) -> Self:
-        """Builds traits from a user's keywords, where `eos_id` may be an id, several or None."""
-        ids = checks.integers("eos_id", () if eos_id is None else eos_id)
-        return cls(eos_id=tuple(np.ravel(ids).tolist()), **traits)
+    def __post_init__(self) -> None:
+        ids = checks.integers("eos_id", () if self.eos_id is None else self.eos_id)
+        if ids.ndim > 1:
+            raise ValueError("A model has one list of EOS ids. Give each example's to the search.")
+        object.__setattr__(self, "eos_id", tuple(np.ravel(ids).tolist()))
+        object.__setattr__(self, "takes_source", self.takes_source or self.start_id is not None)
 
 
-class Prompt(PyTree):
-    """A batch of token sequences, padded on the right."""
+class Tokens(PyTree):
+    """A batch of token sequences, padded on the right.
 
-    tokens: Array  # [B, P]
-    lengths: Array  # [B]
+    Attributes:
+        ids: [B, P].
+        lengths: [B]. How many ids of each row are real.
+    """
+
+    ids: Array
+    lengths: Array
 
     @property
     def mask(self) -> Array:
-        """[B, P], true for real tokens."""
-        return arange(self.tokens.shape[1], 2) < self.lengths[:, None]
+        """Returns [B, P], true for real tokens."""
+        return arange(self.ids.shape[1], 2) < self.lengths[:, None]
 
 
 class Output(PyTree):
-    """What a model says after each of t tokens."""
+    """What a model says after each of t tokens.
 
-    logits: Array  # [rows, t, V]
-    extras: dict[str, Array]  # each [rows, t, ...]
+    Attributes:
+        logits: [rows, t, V]. Log-probabilities serve too.
+        extras: Arrays [rows, t, ...] that come back in `Result.extras`. The extra "attention",
+            [rows, t, source], is what `coverage_penalty` reads.
+    """
+
+    logits: Array
+    extras: dict[str, Array] = dataclasses.field(default_factory=dict)
 
 
 class Model(PyTree):
-    """A pytree of weights that can read a prompt and then take steps.
+    """A pytree of weights that can make a cache, and extend it by some tokens.
 
-    Subclasses have a `traits` attribute, usually a `static()` field.
+    A subclass lists its weights as fields, and defines `init_cache` and `extend`. It may set
+    `traits`, as a class attribute or a `static()` field. The other methods are optional.
     """
 
-    def prefill(
-        self, prompt: Prompt, source: Prompt | None, max_length: int
-    ) -> tuple[Output | None, Any]:
-        """Reads `prompt.lengths` tokens of each example, and returns a cache for B rows.
+    def init_cache(self, batch: int, length: int, source: Any) -> Any:
+        """Returns the state of `batch` examples before any token, for up to `length` tokens.
 
-        `traits.prefill` says which lengths may come, and whether an output is returned too. The
-        cache must hold `max_length` positions.
+        An encoder runs here. `source` is None, `Tokens` for ids, or the caller's own pytree.
         """
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define init_cache.")
 
-    def step(self, tokens: Array, cache: Any) -> tuple[Output, Any]:
-        """Reads `tokens` [rows, t], where t is 1 unless `traits.parallel_steps`."""
-        raise NotImplementedError
+    def extend(self, tokens: Array, cache: Any) -> tuple[Output, Any]:
+        """Reads `tokens` [rows, t], and returns the output after each and the new cache.
 
-    def cache_axes(self, cache: Any, batch: int) -> Any:
-        """Returns the batch axes of the cache that `prefill` gave, as a prefix tree."""
+        There are B rows for the prompt, then B × K. The cache must keep its shapes and dtypes.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define extend.")
+
+    def prefill(self, prompt: Tokens, cache: Any) -> tuple[Output | None, Any] | None:
+        """Reads prompts of different lengths, 0 included, into a new cache in one pass.
+
+        A model that can do so must also take any number of tokens in `extend`.
+
+        Returns:
+            The output [B, 1, V] after each last token if `traits.predicts`, else None; and the
+            cache. By default just None, and the search reads prompts through `extend`.
+        """
+        return None
+
+    def cache_axes(self, cache: Any) -> Any:
+        """Returns the cache's batch axes as a prefix tree, as in `from_closure`. By default, 0."""
         return 0
 
     def with_shortlist(self, ids: Array) -> "Model":
-        """Returns a model that gives -inf to every token but `ids` [S]."""
-        return Shortlisted(self, ids)
+        """Returns a model that need only get the logits of `ids` [M] right. By default, itself."""
+        return self
 
     traits = Traits()
 
 
-class Shortlisted(Model):
-    """Masks the logits of a model that cannot shrink its output projection."""
-
-    model: Model
-    ids: Array  # [S]
-
-    @property
-    def traits(self) -> Traits:  # type: ignore[override]
-        return self.model.traits
-
-    def prefill(
-        self, prompt: Prompt, source: Prompt | None, max_length: int
-    ) -> tuple[Output | None, Any]:
-        output, cache = self.model.prefill(prompt, source, max_length)
-        return output and self._mask(output), cache
-
-    def step(self, tokens: Array, cache: Any) -> tuple[Output, Any]:
-        output, cache = self.model.step(tokens, cache)
-        return self._mask(output), cache
-
-    def cache_axes(self, cache: Any, batch: int) -> Any:
-        return self.model.cache_axes(cache, batch)
-
-    def _mask(self, output: Output) -> Output:
-        listed = output.logits.at[..., self.ids].get(mode="clip")
-        return output.replace(logits=spread_logits(listed, self.ids, output.logits.shape[-1]))
-
-
-def spread_logits(logits: Array, ids: Array, vocab_size: int) -> Array:
-    """Places the logits [rows, t, S] of `ids` [S] in the whole vocabulary, among -inf."""
-    nothing = jnp.full((*logits.shape[:2], vocab_size), -jnp.inf, logits.dtype)
-    return scatter(nothing, ids[None, None], logits)
+def checked_model(model: Any) -> Model:
+    """Returns `model`, or says how to make one of it."""
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"model must be a jaxbeam model, got {type(model).__name__}. Wrap it with from_linen, "
+            "from_nnx, from_closure or from_function."
+        )
+    return model
 
 
 def real_logits(model: Model, output: Output) -> Array:
     """Returns the logits in float32, without a padded vocabulary's padding."""
-    vocab_size, width = model.traits.vocab_size, output.logits.shape[-1]
-    if vocab_size is not None and vocab_size > width:
-        raise ValueError(f"vocab_size is {vocab_size}, but the model gives only {width} logits.")
+    vocab_size, columns = model.traits.vocab_size, output.logits.shape[-1]
+    if vocab_size is not None and vocab_size > columns:
+        raise ValueError(f"vocab_size is {vocab_size}, but the model gives only {columns} logits.")
     return output.logits[..., :vocab_size].astype(jnp.float32)
-
-
-def checked_step(model: Model, tokens: Array, cache: Any) -> tuple[Output, Any]:
-    """`model.step`, with an error that names the leaf if the cache does not keep its form."""
-    # Described first, and rebuilt, because closures often change the cache's dicts in place.
-    before = _describe(cache)
-    output, new_cache = model.step(tokens, jax.tree.map(lambda x: x, cache))
-    new_cache = as_arrays(new_cache)
-    after = _describe(new_cache)
-    for name in before | after:
-        if before.get(name) != after.get(name):
-            raise ValueError(
-                f"The model changed cache{name} from {before.get(name, 'absent')} to "
-                f"{after.get(name, 'absent')}. A step must keep the cache's structure, shapes and "
-                "dtypes: allocate it whole before decoding, and update it in place."
-            )
-    forms: Any = [jax.tree.structure(x) for x in (cache, new_cache)]
-    if forms[0] != forms[1]:
-        raise ValueError(
-            f"The model changed the cache's structure from {forms[0]} to {forms[1]}. Return the "
-            "same containers that came in."
-        )
-    return output, new_cache
-
-
-def feed_in_lockstep(model: Model, prompt: Prompt, cache: Any, chunk: int = 1) -> Any:
-    """Prefills through `model.step`: `chunk` tokens at a time, then the rest one by one."""
-    length = prompt.lengths.min()
-
-    def feed(carry: tuple[Array, Any], size: int) -> tuple[Array, Any]:
-        def read(carry: tuple[Array, Any]) -> tuple[Array, Any]:
-            tokens = jax.lax.dynamic_slice_in_dim(prompt.tokens, carry[0], size, axis=1)
-            return carry[0] + size, checked_step(model, tokens, carry[1])[1]
-
-        return while_loop(lambda carry: carry[0] + size <= length, read, carry, like=prompt)
-
-    carry = (jnp.int32(0), as_arrays(cache))
-    for size in sorted({chunk, 1}, reverse=True):
-        if size < prompt.tokens.shape[1]:  # The search itself feeds the last token.
-            carry = feed(carry, size)
-    return carry[1]
-
-
-def is_debugging() -> bool:
-    """Says whether `jit` is off, as under `loop="python"`."""
-    return jax.config.values["jax_disable_jit"]
-
-
-def as_arrays(tree: Any) -> Any:
-    """Gives every leaf a fixed dtype, so that a loop over them is traced once."""
-    return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), tree)
-
-
-def _describe(cache: Any) -> dict[str, str]:
-    leaves = jax.tree.leaves_with_path(cache)
-    return {jax.tree_util.keystr(path): f"{x.dtype}{list(x.shape)}" for path, x in leaves}

@@ -8,7 +8,7 @@ import jax.export
 import numpy as np
 from jax import Array
 
-from jaxbeam.core import checks, tables
+from jaxbeam.core import checks, display
 from jaxbeam.core.pytree import PyTree
 
 
@@ -18,24 +18,36 @@ class Status(enum.IntEnum):
     EMPTY = 0
     """There is no such hypothesis: fewer exist than were asked for."""
     EOS = 1
+    """Its last token is an EOS."""
     STOP_SEQUENCE = 2
+    """It ends with one of `stop_sequences`."""
     LENGTH = 3
+    """It reached `max_new_tokens`."""
     NAN = 4
     """The model gave NaN. The tokens are those before it, and the score is -inf."""
     CALLBACK = 5
+    """The callback stopped it."""
     LIVE = 6
     """It has not ended. Seen only in a paused search and in `Result.live`."""
+    DEAD_END = 7
+    """Every next token was banned, and the example has no other result. The score is -inf."""
 
 
 class SearchTree(PyTree):
-    """The beams after each step. Beam k of step t extends beam `parents[b, t, k]` of step t - 1."""
+    """The beams after each step. Beam k of step t extends beam `parents[b, t, k]` of step t - 1.
 
-    tokens: Array  # [B, T, K]; -1 where there is no beam
-    parents: Array  # [B, T, K]
-    log_probs: Array  # [B, T, K]
+    Attributes:
+        tokens: [B, T, K]; -1 where there is no beam.
+        parents: [B, T, K].
+        log_probs: [B, T, K]. Each token's own.
+    """
+
+    tokens: Array
+    parents: Array
+    log_probs: Array
 
 
-class Result(tables.Printable, PyTree):
+class Result(display.Printable, PyTree):
     """The hypotheses of each example, best first.
 
     Attributes:

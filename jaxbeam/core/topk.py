@@ -20,6 +20,7 @@ class Scores(PyTree):
     """Scores [B, K, V] that are `values` less a `shift` [B, K].
 
     Only the entries that are looked at get shifted, so a log-softmax need not be written out.
+    `whole()` gives them as a plain array.
     """
 
     values: Array
@@ -34,13 +35,25 @@ class Scores(PyTree):
         return self.shifted(self.values)
 
     def shifted(self, values: Array, beams: Array | None = None) -> Array:
-        """Shifts `values` [B, K, M], or [B, N, M] that were read from `beams` [B, N]."""
+        """Returns the scores of `values` [B, K, M], or of [B, N, M] read from `beams` [B, N]."""
         if self.shift is None:
             return values
         return values - (self.shift if beams is None else take(self.shift, beams))[..., None]
 
+    def top_k(self, offsets: Array, k: int) -> tuple[Array, Array, Array]:
+        """Finds each example's k highest of these scores plus `offsets` [B, K], without a sort.
+
+        Returns:
+            The sums, their beams and their tokens, each [B, k], highest first. Ties go to the
+            lower beam, then the lower token. NaN comes first, as +inf; places left over hold -inf.
+        """
+        window = (1, 1, _block_size(self))
+        maxima = lax.reduce_window(self.values, -jnp.inf, lax.max, window, window, _padding(self))
+        maxima = _add(self.shifted(maxima), offsets)
+        return _rank_blocks(*_best_blocks(self, offsets, maxima, k)[1:], k)
+
     def by_row(self) -> Self:
-        """Makes each beam an example of its own: [B × K, 1, V]."""
+        """Returns [B × K, 1, V], in which each beam is an example of its own."""
         return jax.tree.map(lambda x: x.reshape(-1, 1, *x.shape[2:]), self)
 
 
@@ -49,40 +62,34 @@ def log_softmax(logits: Array) -> Array:
     return Scores(logits).normalized().whole()
 
 
-def top_k(scores: Scores, offsets: Array, k: int) -> tuple[Array, Array, Array]:
-    """Finds each example's k highest `scores` [B, K, V] + `offsets` [B, K].
-
-    Returns the sums, their beams and their columns, each [B, k], highest first. Ties go to the
-    lower beam, then the lower column. NaN comes first, as +inf; places left over hold -inf.
-    """
-    window = (1, 1, _block_size(scores))
-    maxima = lax.reduce_window(scores.values, -jnp.inf, lax.max, window, window, _padding(scores))
-    maxima = _add(scores.shifted(maxima), offsets)
-    return _rank_blocks(*_best_blocks(scores, offsets, maxima, k)[1:], k)
-
-
 def top_k_per_row(scores: Scores, k: int) -> tuple[Array, Array]:
     """Finds the k highest of each row of `scores` [B, K, V]: values and columns, [B, K, k]."""
     rows, shape = scores.by_row(), (*scores.values.shape[:2], k)
-    values, _, columns = top_k(rows, jnp.zeros(rows.values.shape[:2], rows.values.dtype), k)
+    values, _, columns = rows.top_k(jnp.zeros(rows.values.shape[:2], rows.values.dtype), k)
     return values.reshape(shape), columns.reshape(shape)
 
 
 def draw_k(
-    keys: Array, scores: Scores, offsets: Array, k: int, ceilings: Array | None = None
+    keys: Array,
+    scores: Scores,
+    offsets: Array,
+    k: int,
+    ceilings: Array | None = None,
+    wanted: Array | None = None,
 ) -> tuple[Array, Array, Array]:
     """Like `top_k` after adding Gumbel noise: k draws without replacement, in order.
 
     The highest noisy entry of a block is itself a Gumbel variable around the block's mass, so
     noise is drawn per block, and per entry only within the blocks that won. With `ceilings`
-    [B, K], each beam's highest entry is conditioned to equal its ceiling. `keys` is [B].
+    [B, K], each beam's highest entry is conditioned to equal its ceiling. `keys` is [B]. An
+    example's first `wanted` [B] draws are those that it would get if k were that number.
     """
     padded = jnp.pad(scores.values, _padding(scores), constant_values=-jnp.inf)
     mass = _log_sum_exp(padded.reshape(*offsets.shape, -1, _block_size(scores)), empty=-jnp.inf)
     maxima = _perturb(keys, 0, _add(scores.shifted(mass), offsets))
     if ceilings is not None:
         maxima = _condition_on_maximum(maxima, ceilings)
-    block_maxima, sums, beams, columns = _best_blocks(scores, offsets, maxima, k)
+    block_maxima, sums, beams, columns = _best_blocks(scores, offsets, maxima, k, wanted)
     noisy = _condition_on_maximum(_perturb(keys, 1, sums), block_maxima)
     return _rank_blocks(noisy, beams, columns, k)
 
@@ -126,14 +133,22 @@ def _add(values: Array, offsets: Array) -> Array:
 
 
 def _best_blocks(
-    scores: Scores, offsets: Array, maxima: Array, k: int
+    scores: Scores, offsets: Array, maxima: Array, k: int, first: Array | None = None
 ) -> tuple[Array, Array, Array, Array]:
-    """Returns the k best blocks' maxima [B, k], sums [B, k, size], beams and first columns."""
+    """Returns the k best blocks' maxima [B, k], sums [B, k, size], beams and first columns.
+
+    They are in their original order, so that ties break the right way, except that each example's
+    `first` [B] best come before the others.
+    """
     batch, _, blocks_per_beam = maxima.shape
     size = _block_size(scores)
     maxima = maxima.reshape(batch, -1)
-    # Back in their original order, so that ties between blocks break the right way.
-    blocks = jnp.sort(highest(maxima, min(k, maxima.shape[1]))[1], axis=1)
+    blocks = highest(maxima, min(k, maxima.shape[1]))[1]
+    if first is not None:
+        blocks = jnp.where(
+            arange(blocks.shape[1], 2) < first[:, None], blocks, blocks + maxima.shape[1]
+        )
+    blocks = jnp.sort(blocks, axis=1) % maxima.shape[1]
     beams, starts = blocks // blocks_per_beam, blocks % blocks_per_beam * size
     # A short last block is read with part of its neighbour, which saves padding the scores.
     reads = jnp.minimum(starts, scores.values.shape[-1] - size)

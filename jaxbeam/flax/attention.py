@@ -5,9 +5,9 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbeam.core import attention
+from jaxbeam.cache import attention
+from jaxbeam.cache.kv_cache import KVCache, SourceCache
 from jaxbeam.core.arrays import arange, repeat
-from jaxbeam.core.kv_cache import KVCache, SourceCache
 
 Rotary = float | Callable[[Array, Array], Array] | None
 """The base of rotary positions, or a function of `(x [rows, t, H, D], positions [rows, t])`."""
@@ -60,7 +60,7 @@ def attend_to_source(source: SourceCache, queries: Array, mask: Array | None) ->
         1, 2
     )
     scaled = queries * queries.shape[-1] ** -0.5
-    return attention.attend(scaled, source.keys, source.values, by_beam)[0]
+    return source.attend(scaled, by_beam)[0]
 
 
 def check_settings(

@@ -7,7 +7,7 @@ from typing import Any
 import flax.linen as nn
 from jax import Array
 
-from jaxbeam.core.kv_cache import KVCache, SourceCache
+from jaxbeam.cache.kv_cache import KVCache, SourceCache
 from jaxbeam.flax import attention
 
 __all__ = ["MultiHeadAttention", "MultiHeadDotProductAttention", "SelfAttention"]

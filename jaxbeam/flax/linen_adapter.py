@@ -1,4 +1,4 @@
-"""`from_linen`: decodes from an unmodified Linen module."""
+"""The Linen side of `from_linen`."""
 
 import dataclasses
 import types
@@ -7,23 +7,16 @@ from typing import Any
 
 import flax.linen as nn
 
-from jaxbeam.core.functions import Constant
-from jaxbeam.core.model import Model
-from jaxbeam.flax.adapter import Framework, Use, adapt
+from jaxbeam.flax.adapter import Framework, OnModule
+from jaxbeam.flax.constants import Constant
 
 
-def from_linen(module: nn.Module, variables: Mapping[str, Any], **keywords: Any) -> Model:
-    """Makes a model from a Linen module that maps tokens [rows, t] to logits [rows, t, V].
-
-    The "cache" collection is allocated for each search, and its batch axes are found. A copy of
-    the module is used, with its `decode` and `deterministic` fields set, or those of its `config`.
-    A module that keeps no cache reads the whole sequence at each step. For the keywords, see
-    `jaxbeam.flax.adapter.adapt`.
-    """
+def framework(module: nn.Module, variables: Mapping[str, Any]) -> Framework:
+    """Returns a copy of `module` that is set up for decoding, with its weights."""
     if not isinstance(module, nn.Module) or not isinstance(variables, Mapping):
         raise TypeError("from_linen takes a Linen module and its variables, as from module.init.")
     weights = {name: collection for name, collection in variables.items() if name != "cache"}
-    return adapt(_Linen(Constant(_for_decoding(module)), weights), **keywords)
+    return _Linen(Constant(_for_decoding(module)), weights)
 
 
 def _for_decoding(settings: Any) -> Any:
@@ -46,16 +39,19 @@ class _Linen(Framework):
     def example(self) -> Any:
         return self.module.value
 
-    def run(self, use: Use) -> Any:
-        return self.module.value.apply(self.variables, method=use)
+    def is_plain(self) -> bool:
+        return self.module.is_plain
 
-    def allocate(self, use: Use, batch: int, length: int, source_length: int | None) -> Any:
+    def run(self, fn: OnModule) -> Any:
+        return self.module.value.apply(self.variables, method=fn)
+
+    def allocate(self, fn: OnModule, batch: int, length: int) -> Any:
         with nn.intercept_methods(_keep_first_values):
-            return self.run_cached(use, {})[1]
+            return self.run_cached(fn, {})[1]
 
-    def run_cached(self, use: Use, cache: Any) -> tuple[Any, Any]:
+    def run_cached(self, fn: OnModule, cache: Any) -> tuple[Any, Any]:
         variables = self.variables | {"cache": cache}
-        output, changed = self.module.value.apply(variables, method=use, mutable=["cache"])
+        output, changed = self.module.value.apply(variables, method=fn, mutable=["cache"])
         return output, changed.get("cache", {})
 
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxbeam.core.cache import is_node
-from jaxbeam.core.kv_cache import KVCache, SourceCache
+from jaxbeam.cache.kv_cache import KVCache, SourceCache
+from jaxbeam.cache.node import is_node
 from jaxbeam.flax import attention
 
 __all__ = ["MultiHeadAttention"]
@@ -39,7 +39,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         self.num_kv_heads = num_kv_heads or self.key.kernel.shape[-2]
         attention.check_settings(num_heads, self.num_kv_heads, cross, rotary, window, is_stock)
         self.rotary, self.window, self.cross, self.reads_source = rotary, window, cross, False
-        self.memory: Any = nnx.data(None)
+        self.kv_cache: Any = nnx.data(None)
         for projection in (self.key, self.value):  # Not every Flax that we support groups heads.
             projection.out_features = (self.num_kv_heads, self.head_dim)
             nnx.update(
@@ -58,7 +58,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             dtype=dtype,
             window=self.window,
         )
-        self.memory = nnx.Cache(SourceCache(*empty.keys, *empty.values) if self.cross else empty)
+        self.kv_cache = nnx.Cache(SourceCache(*empty.keys, *empty.values) if self.cross else empty)
 
     def __call__(  # type: ignore[override]
         self,
@@ -85,17 +85,15 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
                     stock, queries, keys, values, mask, self.rotary, self.window, is_causal
                 )
             )
-        if self.memory is None:
+        if self.kv_cache is None:
             raise ValueError("Decoding needs a cache: use from_nnx, or call init_cache first.")
-        (memory,), form = jax.tree.flatten(self.memory, is_leaf=is_node)
+        (cache,), form = jax.tree.flatten(self.kv_cache, is_leaf=is_node)
         if self.cross:
-            memory = SourceCache.create(keys, values) if self.reads_source else memory
-            mixed = attention.attend_to_source(memory, queries, mask)
+            cache = SourceCache.create(keys, values) if self.reads_source else cache
+            mixed = attention.attend_to_source(cache, queries, mask)
         else:
-            mixed, memory = attention.attend_to_past(
-                memory, queries, keys, values, mask, self.rotary
-            )
-        self.memory.update_from_state(jax.tree.unflatten(form, [memory]))
+            mixed, cache = attention.attend_to_past(cache, queries, keys, values, mask, self.rotary)
+        self.kv_cache.update_from_state(jax.tree.unflatten(form, [cache]))
         return self.out(mixed)
 
     def _stock(

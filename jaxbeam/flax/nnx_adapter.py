@@ -1,4 +1,4 @@
-"""Decodes from an unmodified NNX module."""
+"""The NNX side of `from_nnx`."""
 
 import dataclasses
 import inspect
@@ -10,21 +10,19 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxbeam.core.model import Model
 from jaxbeam.core.pytree import static
-from jaxbeam.flax.adapter import Framework, Use, adapt
+from jaxbeam.flax.adapter import Framework, OnModule
+from jaxbeam.flax.constants import Constant
 from jaxbeam.flax.nnx import MultiHeadAttention
 
+_IN_GRAPH = (nnx.Module, nnx.Variable, nnx.Rngs, nnx.RngStream, jax.Array)
 _NOT_WEIGHTS = nnx.Not(nnx.Any(nnx.Param, nnx.BatchStat, nnx.RngState))
 
 
-def adapt_nnx(
-    module: nnx.Module,
-    cache_filter: Any,
-    init_cache: Callable[[Any, int, int], None] | None,
-    **keywords: Any,
-) -> Model:
-    """See `from_nnx`."""
+def framework(
+    module: nnx.Module, cache_filter: Any, init_cache: Callable[[Any, int, int], None] | None
+) -> Framework:
+    """Returns a copy of `module` that is set up for decoding."""
     if not isinstance(module, nnx.Module):
         raise TypeError(f"from_nnx takes an NNX module, got {type(module).__name__}.")
     graph, state = nnx.split(module)
@@ -35,7 +33,7 @@ def adapt_nnx(
     for layer in _modules(copy, nnx.MultiHeadAttention):
         if not isinstance(layer, MultiHeadAttention) and layer.decode is not False:
             layer.attention_fn = _CausalByCache(layer.attention_fn)
-    return adapt(_Nnx(*nnx.split(copy), cache_filter or _NOT_WEIGHTS, init_cache), **keywords)
+    return _Nnx(*nnx.split(copy), cache_filter or _NOT_WEIGHTS, init_cache)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,33 +59,38 @@ class _Nnx(Framework):
     def example(self) -> Any:
         return _merge(self.graph, self.state)
 
-    def run(self, use: Use) -> Any:
-        return use(self.example())
+    def is_plain(self) -> bool:
+        attributes = [
+            [x for name, x in vars(module).items() if not name.startswith("_")]
+            for module in _modules(self.example(), nnx.Module)
+        ]
+        settings = jax.tree.leaves(attributes, is_leaf=lambda x: isinstance(x, _IN_GRAPH))
+        return Constant(
+            [self.init_cache, *(x for x in settings if not isinstance(x, _IN_GRAPH))]
+        ).is_plain
 
-    def allocate(self, use: Any, batch: int, length: int, source_length: int | None) -> Any:
+    def run(self, fn: OnModule) -> Any:
+        return fn(self.example())
+
+    def allocate(self, fn: OnModule, batch: int, length: int) -> Any:
         module = self.example()
         (self.init_cache or _init_own_caches)(module, batch, length)
         layers = [x for x in _modules(module, nnx.MultiHeadAttention) if x.decode is not False]
         for fallback in (None, jnp.float32):  # Inputs in float32 promote weights that are not.
             for layer in layers:
-                _init_attention(
-                    layer,
-                    batch,
-                    source_length if getattr(layer, "cross", False) else length,
-                    fallback,
-                )
+                _init_attention(layer, batch, length, fallback)
             if all((x.dtype or x.key.kernel.dtype) == jnp.float32 for x in layers) or _runs(
-                use, module
+                fn, module
             ):
                 break
         if any(getattr(layer, "cross", False) for layer in layers):
-            _read_source(use, module)
+            _read_source(fn, module)
         return nnx.split(module, self.cache_filter, ...)[:2]
 
-    def run_cached(self, use: Use, cache: Any) -> tuple[Any, Any]:
+    def run_cached(self, fn: OnModule, cache: Any) -> tuple[Any, Any]:
         graph, changing = cache
         module = _merge(graph, nnx.split_state(self.state, self.cache_filter, ...)[1], changing)
-        output = use(module)
+        output = fn(module)
         nnx.pop(module, nnx.Intermediate)
         return output, (graph, nnx.state(module, self.cache_filter))
 
@@ -101,10 +104,10 @@ def _modules(root: Any, kind: type) -> Iterator[Any]:
     return (node for _, node in nnx.iter_graph(root) if isinstance(node, kind))
 
 
-def _runs(use: Any, module: Any) -> bool:
+def _runs(fn: OnModule, module: Any) -> bool:
     graph, state = nnx.split(module)
     try:
-        jax.eval_shape(lambda state: use(_merge(graph, state), 1), state)
+        jax.eval_shape(lambda state: fn(_merge(graph, state), 1), state)
     except TypeError:
         return False
     return True
@@ -127,15 +130,17 @@ def _init_own_caches(root: Any, batch: int, length: int) -> None:
             module.init_cache(**{name: offered[name] for name in parameters.keys() & offered})
 
 
-def _init_attention(layer: Any, batch: int, length: int | None, fallback: Any) -> None:
+def _init_attention(layer: Any, batch: int, length: int, fallback: Any) -> None:
     kernel = layer.key.kernel
+    if getattr(layer, "cross", False):  # A placeholder, which the source's own keys replace.
+        length = 1
     layer.init_cache((batch, length, layer.in_features), layer.dtype or fallback or kernel.dtype)
     stacked = kernel.shape[:-3]  # `init_cache` does not know of layers stacked by vmap.
     cache = nnx.state(layer, nnx.Cache)
     nnx.update(layer, jax.tree.map(lambda x: jnp.broadcast_to(x, stacked + x.shape), cache))
 
 
-def _read_source(use: Any, module: Any) -> None:
+def _read_source(fn: OnModule, module: Any) -> None:
     """Fills the cross-attention caches from one call of a copy, so that nothing else advances."""
     copy = _merge(*nnx.split(module))
     pairs = zip(
@@ -144,6 +149,6 @@ def _read_source(use: Any, module: Any) -> None:
     crossing = [(ours, twin) for ours, twin in pairs if ours.cross and ours.decode is not False]
     for _, twin in crossing:
         twin.reads_source = True
-    use(copy, 1)
+    fn(copy, 1)
     for ours, twin in crossing:
         nnx.update(ours, nnx.state(twin, nnx.Cache))

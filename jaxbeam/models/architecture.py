@@ -21,12 +21,12 @@ class Architecture:
     """What the shared blocks need to know. Biases are wherever the weights have them."""
 
     vocab_size: int
-    width: int
-    hidden: int
-    layers: int
-    heads: int
-    key_heads: int
-    depth: int  # of one head
+    d_model: int
+    d_ff: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
     activation: str
     gated: bool
     centered_norm: bool  # LayerNorm; otherwise RMSNorm
@@ -34,7 +34,7 @@ class Architecture:
     query_scale: float
     output_scale: float = 1.0
     encoder_layers: int = 0
-    context: int | None = None  # of the decoder
+    max_length: int | None = None  # of the decoder
     rotary_frequencies: tuple[float, ...] = ()
     relative_buckets: int = 0
     relative_distance: int = 0

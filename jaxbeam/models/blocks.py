@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbeam.core import attention
+from jaxbeam.cache import attention
+from jaxbeam.cache.kv_cache import Claim, KVCache, SourceCache
 from jaxbeam.core.arrays import arange, take
-from jaxbeam.core.kv_cache import Claim, KVCache, SourceCache
 from jaxbeam.models.architecture import ACTIVATIONS, Architecture
 from jaxbeam.models.products import project
 
@@ -37,12 +37,14 @@ class Block(nn.Module):
         return x + weights["bias"][None, None] if "bias" in weights else x
 
     def heads(self, x: Array) -> Array:
-        return x.reshape(*x.shape[:2], -1, self.arch.depth)
+        return x.reshape(*x.shape[:2], -1, self.arch.head_dim)
 
     def queries_keys_values(self, x: Array) -> list[Array]:
         arch = self.arch
         both = self.heads(self.dense("qkv", self.norm("attention_norm", x)))
-        queries, *rest = jnp.split(both, [arch.heads, arch.heads + arch.key_heads], axis=2)
+        queries, *rest = jnp.split(
+            both, [arch.num_heads, arch.num_heads + arch.num_kv_heads], axis=2
+        )
         return [queries * arch.query_scale, *rest]
 
     def merge_heads(self, name: str, mixed: Array) -> Array:
@@ -94,7 +96,7 @@ class EncoderLayer(Block):
 
 
 class Encoder(Block):
-    """Maps embeddings [B, S, width] to the source as the decoder sees it."""
+    """Maps embeddings [B, S, d_model] to the source as the decoder sees it."""
 
     @nn.compact
     def __call__(self, x: Array, mask: Array) -> Array:
@@ -129,17 +131,15 @@ class DecoderLayer(Block):
         queries = (
             self.heads(self.dense("cross_q", self.norm("cross_norm", x))) * self.arch.query_scale
         )
-        mixed, weights = attention.attend(
-            queries, source.keys, source.values, mask[:, None, None, None]
-        )
+        mixed, weights = source.attend(queries, mask[:, None, None, None])
         return x + self.merge_heads("cross_out", mixed), weights
 
 
 class Decoder(Block):
-    """Maps embeddings [rows, t, width] to the vectors from which logits are projected."""
+    """Maps embeddings [rows, t, d_model] to the vectors from which logits are projected."""
 
     def setup(self) -> None:
-        self.layer = [DecoderLayer(self.arch, index) for index in range(self.arch.layers)]
+        self.layer = [DecoderLayer(self.arch, index) for index in range(self.arch.num_layers)]
 
     def read_source(self, encoded: Array) -> tuple[SourceCache, ...]:
         return tuple(layer.read_source(encoded) for layer in self.layer)

@@ -21,13 +21,21 @@ class Config:
             raise CheckpointError(f"config.json of {self.name!r} lacks {field!r}.")
         return default if value is None else value
 
+    def size(self, field: str, default: Any = _REQUIRED) -> int:
+        """Returns a field that counts something."""
+        if type(value := self.get(field, default)) is not int or value < 1:
+            raise CheckpointError(
+                f"config.json of {self.name!r} has {field}={value!r}, but it must be an integer of "
+                "at least 1."
+            )
+        return value
+
     def one_of(self, field: str, supported: Collection[Any], default: Any = _REQUIRED) -> Any:
         """Returns a field, if its value is one that is implemented."""
         if (value := self.get(field, default)) not in list(supported):
             raise CheckpointError(
                 f"config.json of {self.name!r} has {field}={value!r}, which is not supported; "
-                "use a "
-                f"checkpoint with {' or '.join(map(repr, supported))}."
+                f"use a checkpoint with {' or '.join(map(repr, supported))}."
             )
         return value
 

@@ -11,26 +11,26 @@ CLASSES = ("GPT2LMHeadModel", "GPT2DoubleHeadsModel", "GPT2Model")
 
 def architecture(config: Config) -> Architecture:
     config.expect(scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
-    width, heads = config.get("n_embd"), config.get("n_head")
+    d_model, heads = config.size("n_embd"), config.size("n_head")
     return Architecture(
-        vocab_size=config.get("vocab_size"),
-        width=width,
-        hidden=config.get("n_inner", 4 * width),
-        layers=config.get("n_layer"),
-        heads=heads,
-        key_heads=heads,
-        depth=width // heads,
+        vocab_size=config.size("vocab_size"),
+        d_model=d_model,
+        d_ff=config.size("n_inner", 4 * d_model),
+        num_layers=config.size("n_layer"),
+        num_heads=heads,
+        num_kv_heads=heads,
+        head_dim=d_model // heads,
         activation=config.one_of("activation_function", ACTIVATIONS, "gelu_new"),
         gated=False,
         centered_norm=True,
         norm_epsilon=config.get("layer_norm_epsilon", 1e-5),
-        query_scale=(width // heads) ** -0.5 if config.get("scale_attn_weights", True) else 1.0,
-        context=config.get("n_positions", 1024),
+        query_scale=(d_model // heads) ** -0.5 if config.get("scale_attn_weights", True) else 1.0,
+        max_length=config.size("n_positions", 1024),
     )
 
 
 def parameters(config: Config, arch: Architecture, weights: Weights) -> dict[str, Any]:
-    root, width = "transformer." if weights.has("transformer.wte.weight") else "", arch.width
+    root, d_model = "transformer." if weights.has("transformer.wte.weight") else "", arch.d_model
 
     def layer(name: str) -> dict[str, Any]:
         def dense(part: str, inputs: int, outputs: int) -> Any:
@@ -39,22 +39,24 @@ def parameters(config: Config, arch: Architecture, weights: Weights) -> dict[str
             )
 
         return {
-            "attention_norm": weights.norm(f"{name}.ln_1", width, bias=True),
-            "qkv": dense("attn.c_attn", width, 3 * width),
-            "out": dense("attn.c_proj", width, width),
-            "mlp_norm": weights.norm(f"{name}.ln_2", width, bias=True),
-            "up": dense("mlp.c_fc", width, arch.hidden),
-            "down": dense("mlp.c_proj", arch.hidden, width),
+            "attention_norm": weights.norm(f"{name}.ln_1", d_model, bias=True),
+            "qkv": dense("attn.c_attn", d_model, 3 * d_model),
+            "out": dense("attn.c_proj", d_model, d_model),
+            "mlp_norm": weights.norm(f"{name}.ln_2", d_model, bias=True),
+            "up": dense("mlp.c_fc", d_model, arch.d_ff),
+            "down": dense("mlp.c_proj", arch.d_ff, d_model),
         }
 
-    norm = weights.norm(f"{root}ln_f", width, bias=True)
+    norm = weights.norm(f"{root}ln_f", d_model, bias=True)
     head = f"{root}wte" if config.get("tie_word_embeddings", True) else "lm_head"
     return {
-        "embedding": weights.embedding(f"{root}wte", arch.vocab_size, width),
+        "embedding": weights.embedding(f"{root}wte", arch.vocab_size, d_model),
         "head": weights.head(head, arch.vocab_size, norm),
         "decoder": {
-            "positions": weights.array(f"{root}wpe.weight", config.get("n_positions", 1024), width),
+            "positions": weights.array(
+                f"{root}wpe.weight", config.size("n_positions", 1024), d_model
+            ),
             "norm": norm,
-            **{f"layer_{i}": layer(f"{root}h.{i}") for i in range(arch.layers)},
+            **{f"layer_{i}": layer(f"{root}h.{i}") for i in range(arch.num_layers)},
         },
     }

@@ -4,7 +4,7 @@ import dataclasses
 import os
 
 from jaxbeam.core import checks
-from jaxbeam.core.model import Prefill, Traits
+from jaxbeam.core.model import Traits
 from jaxbeam.models import gpt2, llama, t5
 from jaxbeam.models.checkpoint import Checkpoint
 from jaxbeam.models.config import Config
@@ -33,6 +33,9 @@ def load(
             own copy.
         attention_window: Lets a token attend to only this many decoder positions, its own
             included, and bounds the cache likewise.
+
+    Returns:
+        The model, for any search.
     """
     if dtype not in DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(map(repr, DTYPES))}; got {dtype!r}.")
@@ -49,16 +52,15 @@ def load(
         checkpoint.name, config.fields | {k: v for k, v in generation.items() if v is not None}
     )
     pad_id = tokens.get("pad_token_id", 0)
-    traits = Traits.of(
+    traits = Traits(
         eos_id=tokens.get("eos_token_id", None),
         pad_id=pad_id,
         start_id=tokens.get("decoder_start_token_id", pad_id) if arch.encoder_layers else None,
         vocab_size=arch.vocab_size,
-        input_vocab_size=arch.vocab_size,
-        max_length=arch.context,
-        prefill=Prefill.PREDICTS,
-        parallel_steps=True,
-        rebatchable=True,
+        source_vocab_size=arch.vocab_size,
+        max_length=arch.max_length,
+        # An encoder-decoder's prompt is mostly one token, which is cheaper to read in the loop.
+        predicts=not arch.encoder_layers,
         bake_weights=bake_weights,
     )
     weights = Weights(checkpoint, dtype, bake_weights)

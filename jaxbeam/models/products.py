@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbeam.core import attention
+from jaxbeam.cache import attention
 
 _FEW_ROWS = 32
 
@@ -34,11 +34,11 @@ def project_logits(x: Array, head: Mapping[str, Any]) -> Array:
     """`project`, for an output projection that `Weights.head` may have taken apart."""
     if "channels" not in head:
         return project(x, head)
-    mean, spread, loud = (head["channels"][name] for name in ("mean", "spread", "loud"))
+    mean, spread, outliers = (head["channels"][name] for name in ("mean", "spread", "outliers"))
     logits = project(x * spread[None, None], head) + project(x, {"kernel": mean[:, None]})
     # Term by term, these join the pass that scales the logits. A product would add two passes.
-    channels = x[..., loud]
-    for index, weights in enumerate(head["loud_kernel"]):
+    channels = x[..., outliers]
+    for index, weights in enumerate(head["outlier_kernel"]):
         logits += channels[..., index, None] * weights[None, None]
     return logits
 

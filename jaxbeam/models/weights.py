@@ -12,7 +12,7 @@ from jaxbeam.models.checkpoint import Checkpoint
 
 DTYPES = ("float32", "bfloat16", "int8")
 _ROWS_AT_ONCE = 128
-_LOUD_CHANNELS = 8
+_OUTLIER_CHANNELS = 8
 _TINY = np.float32(1e-20)
 
 
@@ -29,13 +29,13 @@ class Weights:
         """Reads a small tensor, in float32."""
         return jax.device_put(self._checkpoint.tensor(name, shape).astype(np.float32, copy=False))
 
-    def norm(self, name: str, width: int, bias: bool = False) -> dict[str, Array]:
+    def norm(self, name: str, d_model: int, bias: bool = False) -> dict[str, Array]:
         names = {"scale": "weight"} | ({"bias": "bias"} if bias else {})
-        return {ours: self.array(f"{name}.{theirs}", width) for ours, theirs in names.items()}
+        return {ours: self.array(f"{name}.{theirs}", d_model) for ours, theirs in names.items()}
 
-    def embedding(self, name: str, vocab_size: int, width: int) -> Array:
+    def embedding(self, name: str, vocab_size: int, d_model: int) -> Array:
         dtype = jnp.float32 if self._dtype == "float32" else jnp.bfloat16
-        table = _aligned((vocab_size, width), dtype)
+        table = _aligned((vocab_size, d_model), dtype)
         table[...] = self._checkpoint.tensor(f"{name}.weight", table.shape)
         return jax.device_put(table)
 
@@ -68,22 +68,24 @@ class Weights:
         """Reads the output projection, which follows `final_norm`.
 
         Its input channels differ so much that plain int8 changes most of GPT-2's predictions. So
-        each channel's weights are standardised first, and the loudest channels stay in float32.
+        each channel's weights are standardised first, and the outlier channels stay in float32.
         """
-        loudness = np.abs(np.asarray(final_norm["scale"]))
+        magnitude = np.abs(np.asarray(final_norm["scale"]))
         if self._dtype != "int8":
-            return self.dense(len(loudness), [(name, vocab_size)])
-        stored = self._checkpoint.tensor(f"{name}.weight", (vocab_size, len(loudness)))
+            return self.dense(len(magnitude), [(name, vocab_size)])
+        stored = self._checkpoint.tensor(f"{name}.weight", (vocab_size, len(magnitude)))
         mean = stored.mean(0, dtype=np.float32)
         spread = (
             np.sqrt(sum(((x - mean) ** 2).sum(0) for x in _pieces(stored)) / vocab_size) + _TINY
         )
-        loud = np.argsort(-loudness)[:_LOUD_CHANNELS].astype(np.int32)
+        outliers = np.argsort(-magnitude)[:_OUTLIER_CHANNELS].astype(np.int32)
         weights = self._kernel(((x - mean) / spread for x in _pieces(stored)), stored.T.shape)
-        weights["loud_kernel"] = np.ascontiguousarray((stored[:, loud] - mean[loud]).T, np.float32)
-        spread = np.where(np.isin(np.arange(len(mean)), loud), np.float32(0), spread)
+        weights["outlier_kernel"] = np.ascontiguousarray(
+            (stored[:, outliers] - mean[outliers]).T, np.float32
+        )
+        spread = np.where(np.isin(np.arange(len(mean)), outliers), np.float32(0), spread)
         return jax.device_put(
-            weights | {"channels": {"mean": mean, "spread": spread, "loud": loud}}
+            weights | {"channels": {"mean": mean, "spread": spread, "outliers": outliers}}
         )
 
     def _kernel(self, pieces: Iterable[np.ndarray], shape: tuple[int, ...]) -> dict[str, Any]:

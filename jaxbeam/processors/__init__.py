@@ -3,9 +3,10 @@
 A number may be an array with one row per example, and a new value never compiles again.
 """
 
+from jaxbeam.core.checks import Bounds
 from jaxbeam.processors.automaton import automaton
 from jaxbeam.processors.bans import no_repeat_ngram, suppress_sequences, suppress_tokens
-from jaxbeam.processors.base import Context, Processor
+from jaxbeam.processors.base import Context, Processor, Tracker, regroupable
 from jaxbeam.processors.filters import min_p, top_k, top_p
 from jaxbeam.processors.penalties import (
     frequency_penalty,
@@ -18,8 +19,10 @@ from jaxbeam.processors.phrases import boost_phrases
 from jaxbeam.processors.trie import choices
 
 __all__ = [
+    "Bounds",
     "Context",
     "Processor",
+    "Tracker",
     "automaton",
     "boost_phrases",
     "choices",
@@ -28,6 +31,7 @@ __all__ = [
     "min_p",
     "no_repeat_ngram",
     "presence_penalty",
+    "regroupable",
     "repetition_penalty",
     "suppress_sequences",
     "suppress_tokens",

@@ -7,19 +7,20 @@ from jax.typing import ArrayLike
 
 from jaxbeam.core import checks
 from jaxbeam.core.arrays import gather, scatter
-from jaxbeam.processors.base import Context, Processor
+from jaxbeam.core.pytree import per_example
+from jaxbeam.processors.base import Context, Processor, Regroupable
 
 _NEVER = np.iinfo(np.int32).max
 
 
-class _Automaton(Processor):
+class _Automaton(Regroupable):
     """The state [B, K] is the hypothesis's row in the table. The last row is a dead end."""
 
     constrains = True
 
-    transitions: Array  # [S + 1, V]
-    distance: Array  # [S + 1]: the fewest tokens from each state to an accepting one
-    start: Array  # [] or [B]
+    transitions: Array  # [states + 1, V]
+    distance: Array  # [states + 1]: the fewest tokens from each to an accepting one
+    start: Array = per_example()
     largest_id: Array
     shortest: Array
 
@@ -29,7 +30,7 @@ class _Automaton(Processor):
         bounds.check_fits("automaton, at its shortest,", self.shortest)
 
     def init(self, context: Context) -> Array:
-        return jnp.broadcast_to(context.per_example(self.start)[:, None], context.history.shape[:2])
+        return jnp.broadcast_to(self.start.reshape(-1, 1), context.history.shape[:2])
 
     def update(self, tokens: Array, context: Context) -> Array:
         dead_end = len(self.distance) - 1
@@ -58,6 +59,9 @@ def automaton(transitions: ArrayLike, accepting: ArrayLike, *, start: ArrayLike 
             Tokens past the table's width are not allowed, and the EOS column is not used.
         accepting: [states], boolean.
         start: A state, or one per example.
+
+    Returns:
+        The processor.
     """
     table = np.asarray(checks.integers("automaton's transitions", transitions, lowest=-1))
     final, first = np.asarray(accepting), np.asarray(checks.integers("automaton's start", start))

@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbeam.core.arrays import NO_TOKEN, arange, gather
+from jaxbeam.core.arrays import NO_TOKEN, arange, gather, with_rows
 from jaxbeam.core.checks import Bounds
+from jaxbeam.core.functions import as_pytree
 from jaxbeam.core.pytree import PyTree
 
 
@@ -22,7 +23,7 @@ class Context(PyTree):
         prefix_lengths: [B]. How many of them are forced.
         eos_ids: [B, E], padded with -1.
         endings: [B, K, E + stop sequences]. The tokens that would end each beam now, or -1.
-        example: [B]. Each example's index in the caller's batch.
+        example: [B]. Each example's index in the caller's batch; -1 for a row that holds none.
         state: The processor's own state, with leaves [B, K, ...].
     """
 
@@ -47,16 +48,20 @@ class Context(PyTree):
     def completions(self, sequences: Array, include_prompt: bool = True) -> Array:
         """Returns [B, K, C]: the last token of each sequence that lacks only that one, else -1.
 
-        `sequences` is [C, L], padded with -1 on the left.
+        `sequences` is [C, L] or [B, C, L], padded with -1 on the left.
         """
-        heads = sequences[None, None, :, :-1]
+        sequences = with_rows(sequences, 2)[:, None]
+        heads = sequences[..., :-1]
         recent = self.suffix(heads.shape[-1], include_prompt)[:, :, None]
         matches = ((heads == recent) | (heads == NO_TOKEN)).all(-1)
-        return jnp.where(matches, sequences[None, None, :, -1], NO_TOKEN)
+        return jnp.where(matches, sequences[..., -1], NO_TOKEN)
 
     def per_example(self, setting: Array, ndim: int = 0) -> Array:
         """Returns a setting as [B, ...], whether shared (`ndim` axes) or given row by row."""
-        return per_example(setting, self.example, ndim)
+        setting = jnp.asarray(setting)
+        if setting.ndim == ndim:
+            return jnp.broadcast_to(setting, (len(self.example), *setting.shape))
+        return setting.at[self.example].get(mode="clip")
 
     def _at(self, index: Array, include_prompt: bool) -> Array:
         first = 0 if include_prompt else (self.lengths - self.step)[:, None, None]
@@ -64,15 +69,11 @@ class Context(PyTree):
         return jnp.where(real, gather(self.history, index), NO_TOKEN)
 
 
-def per_example(setting: Array, example: Array, ndim: int = 0) -> Array:
-    """Picks the rows `example` [B] of a setting, or repeats one that has only `ndim` axes."""
-    if setting.ndim == ndim:
-        return jnp.broadcast_to(setting, (len(example), *setting.shape))
-    return jnp.asarray(setting).at[example].get(mode="clip")
-
-
 class Tracker(PyTree):
     """Keeps state that follows its beam. By default it keeps none."""
+
+    constrains: ClassVar[bool] = False
+    """It promises something of whole outputs, as `choices` does, so none may be cut short."""
 
     def init(self, context: Context) -> Any:
         """Returns the state before the first new token, with leaves [B, K, ...]."""
@@ -92,14 +93,24 @@ class Processor(Tracker):
     A processor without state can also be a plain function of `(scores, context)`.
     """
 
-    constrains: ClassVar[bool] = False
-    """It promises something about whole outputs, so nothing else may end them."""
-    survives_softmax: ClassVar[bool] = False
-    """It compares beams with each other, so beam search never normalises after it."""
+    regroupable: ClassVar[bool] = False
+    """It may be shown any examples in any order: it treats rows alike, but for `per_example()`
+    fields and `context.per_example`. Otherwise row i is always the caller's example i."""
+    may_ban: ClassVar[bool] = True
+    """It may ban every token that a constraint allows."""
+    compares_beams: ClassVar[bool] = False
+    """What it adds to a whole beam matters, and a softmax would remove that. So in beam search, it
+    and the processors after it always see log-probabilities."""
 
     def __call__(self, scores: Array, context: Context) -> Array:
         """Returns new scores [B, K, V]; -inf bans a token."""
         raise NotImplementedError
+
+
+class Regroupable(Processor):
+    """A processor whose rows the engine may regroup. All built-in ones are."""
+
+    regroupable = True
 
 
 class Stateless(Processor):
@@ -109,3 +120,19 @@ class Stateless(Processor):
 
     def __call__(self, scores: Array, context: Context) -> Array:
         return self.fn(scores, context)
+
+
+class _RegroupableFunction(Stateless):
+    regroupable = True
+
+
+def regroupable(fn: Callable[[Array, Context], Array]) -> Processor:
+    """Declares that a function of `(scores, context)` may be shown any examples in any order.
+
+    Otherwise it gets a row for each of the caller's examples at every step, even while most of
+    them wait their turn. To read a table with a row per example, use `context.per_example`.
+
+    Returns:
+        The function as a processor.
+    """
+    return _RegroupableFunction(as_pytree(fn))

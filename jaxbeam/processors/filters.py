@@ -7,11 +7,13 @@ from jax.typing import ArrayLike
 from jaxbeam.core import checks, topk
 from jaxbeam.core.arrays import NO_TOKEN, gather, scatter
 from jaxbeam.core.pytree import static
-from jaxbeam.processors.base import Context, Processor
+from jaxbeam.processors.base import Context, Processor, Regroupable
 from jaxbeam.processors.penalties import Scalar
 
 
-class _TopK(Processor):
+class _TopK(Regroupable):
+    may_ban = False
+
     k: int = static()
 
     def __call__(self, scores: Array, context: Context) -> Array:
@@ -23,8 +25,10 @@ class _TopK(Processor):
 
 
 class _TopP(Scalar):
+    name = "top_p"
+
     def __call__(self, scores: Array, context: Context) -> Array:
-        p = self.setting(context)
+        p = self.setting
         weights = jnp.exp(scores - scores.max(-1, keepdims=True))
         threshold = topk.nucleus_threshold(weights, p)
 
@@ -46,21 +50,23 @@ class _TopP(Scalar):
 
 
 class _MinP(Scalar):
+    name = "min_p"
+
     def __call__(self, scores: Array, context: Context) -> Array:
-        floor = scores.max(-1, keepdims=True) + jnp.log(self.setting(context))
+        floor = scores.max(-1, keepdims=True) + jnp.log(self.setting)
         return jnp.where(scores < floor, -jnp.inf, scores)
 
 
 def top_k(k: int) -> Processor:
-    """Keeps the `k` likeliest tokens. Ties go to the lower id."""
+    """Returns a processor that keeps the `k` likeliest tokens. Ties go to the lower id."""
     return _TopK(checks.size("top_k", k))
 
 
 def top_p(p: ArrayLike) -> Processor:
-    """Keeps the smallest set of tokens whose probability reaches `p`."""
-    return _TopP("top_p", checks.floats("top_p", p, "in (0, 1]", lambda x: (x > 0) & (x <= 1)))
+    """Returns a processor that keeps the smallest set of tokens whose probability reaches `p`."""
+    return _TopP(checks.floats("top_p", p, "in (0, 1]", lambda x: (x > 0) & (x <= 1)))
 
 
 def min_p(p: ArrayLike) -> Processor:
-    """Keeps the tokens that are at least `p` times as likely as the best."""
-    return _MinP("min_p", checks.floats("min_p", p, "in [0, 1]", lambda x: (x >= 0) & (x <= 1)))
+    """Returns a processor that keeps the tokens at least `p` times as likely as the best."""
+    return _MinP(checks.floats("min_p", p, "in [0, 1]", lambda x: (x >= 0) & (x <= 1)))

@@ -1,6 +1,7 @@
 """Processors that make tokens more or less likely."""
 
 from collections.abc import Mapping
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,45 +9,65 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxbeam.core import checks
-from jaxbeam.core.arrays import gather, scatter
-from jaxbeam.core.pytree import static
-from jaxbeam.processors.base import Context, Processor
+from jaxbeam.core.arrays import gather, scatter, with_rows
+from jaxbeam.core.pytree import per_example, static
+from jaxbeam.processors.base import Context, Processor, Regroupable
 
 
-class Scalar(Processor):
-    """A processor with one number, shared or per example."""
+class Scalar(Regroupable):
+    """A processor with one number, shared or per example. Errors call it by its `name`."""
 
-    name: str = static()
-    value: Array  # [] or [B]
+    name: ClassVar[str]
+    may_ban = False
+
+    value: Array = per_example()
 
     def check(self, bounds: checks.Bounds) -> None:
         bounds.check_rows(self.name, self.value)
 
-    def setting(self, context: Context) -> Array:
-        """Returns the number as [B, 1, 1]."""
-        return context.per_example(self.value)[:, None, None]
+    @property
+    def setting(self) -> Array:
+        """Returns the number as [B or 1, 1, 1]."""
+        return jnp.reshape(self.value, (-1, 1, 1))
 
 
 class _Temperature(Scalar):
+    name = "temperature"
+
     def __call__(self, scores: Array, context: Context) -> Array:
-        return scores / self.setting(context)
+        return scores / self.setting
 
 
 class _HistoryPenalty(Scalar):
     include_prompt: bool = static()
 
+
+class _Repetition(_HistoryPenalty):
+    name = "repetition_penalty"
+
     def __call__(self, scores: Array, context: Context) -> Array:
-        seen, penalty = context.tokens(self.include_prompt), self.setting(context)
-        if self.name == "frequency_penalty":
-            return scatter(scores, seen, -penalty, "add")
+        seen = context.tokens(self.include_prompt)
         old = gather(scores, seen)
-        if self.name == "presence_penalty":
-            return scatter(scores, seen, old - penalty)
-        return scatter(scores, seen, jnp.where(old < 0, old * penalty, old / penalty))
+        return scatter(scores, seen, jnp.where(old < 0, old * self.setting, old / self.setting))
 
 
-class _DenseBias(Processor):
-    bias: Array  # [V] or [B, V]
+class _Presence(_HistoryPenalty):
+    name = "presence_penalty"
+
+    def __call__(self, scores: Array, context: Context) -> Array:
+        seen = context.tokens(self.include_prompt)
+        return scatter(scores, seen, gather(scores, seen) - self.setting)
+
+
+class _Frequency(_HistoryPenalty):
+    name = "frequency_penalty"
+
+    def __call__(self, scores: Array, context: Context) -> Array:
+        return scatter(scores, context.tokens(self.include_prompt), -self.setting, "add")
+
+
+class _DenseBias(Regroupable):
+    bias: Array = per_example(1)  # [V]
 
     def check(self, bounds: checks.Bounds) -> None:
         bounds.check_rows("logit_bias", self.bias, ndim=1)
@@ -57,45 +78,49 @@ class _DenseBias(Processor):
                 f"logit_bias has {self.bias.shape[-1]} columns, but the vocabulary has "
                 f"{scores.shape[-1]} tokens. Give one per token, or a dict from id to bias."
             )
-        return scores + context.per_example(self.bias, ndim=1)[:, None]
+        return scores + with_rows(self.bias, 1)[:, None]
 
 
-class _SparseBias(Processor):
-    ids: Array  # [M]
-    bias: Array  # [M]
+class _SparseBias(Regroupable):
+    ids: Array = per_example(1)  # [M]
+    bias: Array = per_example(1)  # [M]
 
     def check(self, bounds: checks.Bounds) -> None:
         bounds.check_ids("logit_bias", self.ids)
 
     def __call__(self, scores: Array, context: Context) -> Array:
-        return scatter(scores, self.ids[None, None], self.bias, "add")
+        ids, bias = (with_rows(x, 1)[:, None] for x in (self.ids, self.bias))
+        return scatter(scores, ids, bias, "add")
 
 
 def temperature(t: ArrayLike) -> Processor:
-    """Divides scores by `t`, a number above 0 or one per example."""
-    return _Temperature("temperature", checks.positive("temperature", t))
+    """Returns a processor that divides scores by `t`, a number above 0 or one per example."""
+    return _Temperature(checks.positive("temperature", t))
 
 
 def repetition_penalty(p: ArrayLike, *, include_prompt: bool = True) -> Processor:
-    """Turns the score x of each token in the history into x × p if x < 0, else x / p."""
-    name = "repetition_penalty"
-    return _HistoryPenalty(name, checks.positive(name, p), include_prompt)
+    """Returns a processor that makes the tokens of the history less likely, for `p` above 1.
+
+    The score x of each becomes x × p if x < 0, else x / p.
+    """
+    return _Repetition(checks.positive("repetition_penalty", p), include_prompt)
 
 
 def presence_penalty(p: ArrayLike, *, include_prompt: bool = True) -> Processor:
-    """Subtracts `p` once from each token in the history."""
-    name = "presence_penalty"
-    return _HistoryPenalty(name, checks.floats(name, p), include_prompt)
+    """Returns a processor that subtracts `p` once from each token in the history."""
+    return _Presence(checks.floats("presence_penalty", p), include_prompt)
 
 
 def frequency_penalty(p: ArrayLike, *, include_prompt: bool = True) -> Processor:
-    """Subtracts `p` from a token for each time that it occurs in the history."""
-    name = "frequency_penalty"
-    return _HistoryPenalty(name, checks.floats(name, p), include_prompt)
+    """Returns a processor that subtracts `p` from a token for each time it is in the history."""
+    return _Frequency(checks.floats("frequency_penalty", p), include_prompt)
 
 
 def logit_bias(bias: ArrayLike | Mapping[int, float]) -> Processor:
-    """Adds `bias`: an array [V] or [B, V], or a dict from id to number. -inf bans a token."""
+    """Returns a processor that adds `bias`; -inf bans a token.
+
+    The bias is an array [V] or [B, V], or a dict from id to number.
+    """
     values = list(bias.values()) if isinstance(bias, Mapping) else bias
     checked = checks.floats("logit_bias", values, "finite or -inf", lambda x: x < np.inf)
     if isinstance(bias, Mapping):

@@ -11,8 +11,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxbeam.core import checks
-from jaxbeam.core.arrays import NO_TOKEN, arange, count, scatter
-from jaxbeam.processors.base import Context, Processor
+from jaxbeam.core.arrays import NO_TOKEN, arange, array_module, count, scatter
+from jaxbeam.processors.base import Context, Processor, Regroupable
 
 
 def expected(phrases: Array, match: Array) -> Array:
@@ -36,10 +36,11 @@ def is_last(phrases: Array) -> Array:
     return arange(phrases.shape[-1], phrases.ndim) + 1 == count(phrases != NO_TOKEN)[..., None]
 
 
-class _Boost(Processor):
+class _Boost(Regroupable):
     """A hypothesis holds the bonus of each whole phrase, and of its best partial match."""
 
-    survives_softmax = True
+    compares_beams = True
+    may_ban = False
 
     phrases: Array  # [C, L]
     bonus: Array  # [C]
@@ -79,9 +80,12 @@ def boost_phrases(phrases: Sequence[Sequence[int]], bonus: ArrayLike = 1.0) -> P
 
     The bonus is paid token by token, so that a phrase can survive in the beam, and taken back when
     the match fails. It is one number above 0, or one per phrase.
+
+    Returns:
+        The processor.
     """
     table = checks.phrase_table("boost_phrases", phrases)
     amount = checks.positive("boost_phrases' bonus", bonus)
     if amount.shape not in ((), (len(table),)):
         raise ValueError(f"boost_phrases needs one bonus, or one for each of {len(table)} phrases.")
-    return _Boost(jnp.asarray(table), jnp.broadcast_to(amount, len(table)))
+    return _Boost(table, array_module(amount).broadcast_to(amount, len(table)))  # type: ignore[arg-type]

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbeam.core import checks
+from jaxbeam.core import checks, pytree
 from jaxbeam.core.arrays import NO_TOKEN, arange, gather, scatter, while_loop
-from jaxbeam.processors.base import Context, Processor
+from jaxbeam.processors.base import Context, Processor, Regroupable
 
 _DEAD = 0  # The node of a hypothesis that has left the set. Roots come next.
 _CHILDREN_AT_ONCE = 128
 
 
-class _Trie(Processor):
+class _Trie(Regroupable):
     """Nodes are numbered level by level, so a node's children are a run, sorted by token.
 
     The state [B, K] is the hypothesis's node.
@@ -26,8 +26,8 @@ class _Trie(Processor):
 
     first_child: Array  # [nodes + 1]
     token: Array  # [nodes]: the token that leads to the node
-    complete: Array  # [nodes]
-    root: Array  # [] or [B]
+    distance: Array  # [nodes]: the fewest tokens from the node to the end of a choice
+    root: Array = pytree.per_example()
     largest_id: Array
     longest: Array
 
@@ -37,7 +37,7 @@ class _Trie(Processor):
         bounds.check_rows("choices", self.root)
 
     def init(self, context: Context) -> Array:
-        return jnp.broadcast_to(context.per_example(self.root)[:, None], context.history.shape[:2])
+        return jnp.broadcast_to(self.root.reshape(-1, 1), context.history.shape[:2])
 
     def update(self, tokens: Array, context: Context) -> Array:
         def halve(span: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -52,6 +52,7 @@ class _Trie(Processor):
 
     def __call__(self, scores: Array, context: Context) -> Array:
         first, end = self._children(context)
+        tokens_left = (context.limit - context.step)[:, None, None]
 
         def allow(kept: Array, ids: Array) -> Array:
             return scatter(kept, ids, gather(scores, ids))
@@ -59,10 +60,12 @@ class _Trie(Processor):
         def allow_children(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             start, kept = carry
             child = start[..., None] + arange(_CHILDREN_AT_ONCE, 3)
-            ids = jnp.where(child < end[..., None], self.token[child], NO_TOKEN)
+            fits = self.distance[child].astype(jnp.int32) < tokens_left
+            ids = jnp.where((child < end[..., None]) & fits, self.token[child], NO_TOKEN)
             return start + _CHILDREN_AT_ONCE, allow(kept, ids)
 
-        eos = jnp.where(self.complete[context.state][..., None], context.eos_ids[:, None], NO_TOKEN)
+        is_whole = self.distance[context.state][..., None] == 0
+        eos = jnp.where(is_whole, context.eos_ids[:, None], NO_TOKEN)
         carry = (first, allow(jnp.full_like(scores, -jnp.inf), eos))
         return while_loop(lambda c: (c[0] < end).any(), allow_children, carry, like=scores)[1]
 
@@ -73,8 +76,12 @@ class _Trie(Processor):
 def choices(seqs: Sequence[Any], *, per_example: bool = False) -> Processor:
     """Makes the output one of the token sequences `seqs`, followed by EOS.
 
-    With `per_example`, `seqs` holds one set for each example. Memory is 9 bytes per token, rounded
-    up to a power of two so that sets of similar size share a compiled program.
+    With `per_example`, `seqs` holds one set for each example. A choice that is longer than an
+    example's limit is not open to it. Memory is 9 bytes per token, rounded up to a power of two so
+    that sets of similar size share a compiled program.
+
+    Returns:
+        The processor.
     """
     sets = seqs if per_example else [seqs]
     if not len(sets) or not all(len(members) for members in sets):
@@ -83,14 +90,15 @@ def choices(seqs: Sequence[Any], *, per_example: bool = False) -> Processor:
     roots = np.arange(len(sets)) + _DEAD + 1
     nodes = roots[-1] + 1
     size = max(1024, 1 << int(nodes + len(ids)).bit_length())
-    token, complete = np.zeros(size, np.int32), np.zeros(size, bool)
-    num_children = np.zeros(size, np.int32)
+    token, num_children = np.zeros((2, size), np.int32)
+    small_int: Any = np.min_scalar_type(lengths.max() + 1)
+    distance = np.full(size, np.iinfo(small_int).max, small_int)
 
     base = int(ids.max(initial=0)) + 1
     node, cursor = np.repeat(roots, [len(members) for members in sets]), lengths.cumsum() - lengths
     left = lengths
     while len(node):
-        complete[node[left == 0]] = True
+        np.minimum.at(distance, node, left.astype(small_int))
         node, cursor, left = node[left > 0], cursor[left > 0], left[left > 0]
         edges, child = np.unique(node * base + ids[cursor], return_inverse=True)
         np.add.at(num_children, edges // base, np.int32(1))
@@ -101,4 +109,4 @@ def choices(seqs: Sequence[Any], *, per_example: bool = False) -> Processor:
     small: Any = [
         np.int32(x) for x in (roots if per_example else roots[0], base - 1, lengths.max())
     ]
-    return _Trie(*jax.device_put([first_child, token, complete]), *small)
+    return _Trie(*jax.device_put([first_child, token, distance]), *small)

@@ -5,13 +5,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxbeam.core.arrays import NO_TOKEN, arange, concatenate, count, scatter, take, where
-from jaxbeam.core.brevity import BrevityPenaltyFn
-from jaxbeam.core.pytree import static
+from jaxbeam.core.brevity import BrevityPenaltyFn, PowerPenalty
+from jaxbeam.core.pytree import per_example, static
 from jaxbeam.core.result import Status
 from jaxbeam.core.topk import Scores
 from jaxbeam.search.rule import Pool, Rule
 from jaxbeam.search.selectors import Selector
-from jaxbeam.search.strategy import Frontier, Nodes, Strategy
+from jaxbeam.search.strategy import Beams, Frontier, Strategy
 
 
 class Beam(Strategy):
@@ -24,53 +24,62 @@ class Beam(Strategy):
     num_decodes: int = static()
 
     @property
-    def width(self) -> int:
-        return self.num_beams
+    def acts_on_logits(self) -> bool:  # type: ignore[override]
+        return self.rule.acts_on_logits
+
+    @property
+    def keeps_live_apart(self) -> bool:  # type: ignore[override]
+        return self.rule.keeps_live_apart
+
+    @property
+    def regroupable(self) -> bool:  # type: ignore[override]
+        return self.rule.regroupable and isinstance(self.brevity, PowerPenalty)
 
     @property
     def tracker(self) -> Selector:
         return self.selector
 
-    def init(self, batch: int) -> tuple[Nodes, Pool]:
+    def init(self, batch: int) -> tuple[Beams, Pool]:
         size = self.rule.pool_size(self.num_beams, self.num_decodes)
         no = jnp.zeros(batch, jnp.bool_)
-        empty = Nodes.roots(jnp.zeros((batch, size), jnp.bool_))
+        empty = Beams.roots(jnp.zeros((batch, size), jnp.bool_))
         return super().init(batch)[0], Pool(empty, jnp.zeros(batch, jnp.int32), no, no)
 
     def step(
-        self, frontier: Frontier, memory: Pool, ranking: Scores | None = None
-    ) -> tuple[Nodes, Pool]:
+        self, frontier: Frontier, state: Pool, ranking: Scores | None = None
+    ) -> tuple[Beams, Pool]:
         frontier = self.selector.revise(frontier)
-        context, width = frontier.context, self.num_beams
-        # Enough that K go on even if every possible ending ranks first.
-        wanted = width * max(2, 1 + context.endings.shape[-1])
+        context, num_beams = frontier.context, self.num_beams
+        # Enough that K go on even if every ending ranks first. The batch has room for the example
+        # with the most endings, but each takes only as many as it would alone.
+        room = num_beams * max(2, 1 + context.endings.shape[-1])
+        wanted = num_beams * jnp.maximum(2, 1 + frontier.num_endings)
         ranking = frontier.log_probs if ranking is None else ranking
-        candidates = self.selector.candidates(frontier, ranking, wanted)
+        candidates = self.selector.candidates(frontier, ranking, room, wanted)
 
         length = self.rule.length(context.step + 1, context)
-        beams = candidates.only(~candidates.ended).best(width, jnp.zeros_like(candidates.total))
+        beams = candidates.only(~candidates.ended).best(num_beams, jnp.zeros_like(candidates.total))
         beams = frontier.ranked(beams, self.brevity, length)
-        finishers = self.rule.finishers(frontier, jax.tree.map(lambda x: x[:, :width], candidates))
+        finishers = self.rule.finishers(
+            frontier, jax.tree.map(lambda x: x[:, :num_beams], candidates)
+        )
         finishers = frontier.ranked(finishers, self.brevity, length)
 
-        pool = memory.replace(
-            nodes=concatenate(memory.nodes, finishers).best(memory.nodes.token.shape[1]),
-            finished=memory.finished + count(finishers.ended),
-            best_finished=memory.best_finished | candidates.ended[:, 0],
+        pool = state.replace(
+            hypotheses=concatenate(state.hypotheses, finishers).best(
+                state.hypotheses.token.shape[1]
+            ),
+            finished=state.finished + count(finishers.ended),
+            best_finished=state.best_finished | candidates.ended[:, 0],
         )
         stop = self.rule.should_stop(frontier, beams, pool, self.brevity)
         return beams, pool.replace(stopped=stop | frontier.at_limit[:, 0])
 
-    def done(self, beams: Nodes, memory: Pool) -> Array:
-        return memory.stopped | super().done(beams, memory)
+    def done(self, beams: Beams, state: Pool) -> Array:
+        return state.stopped | super().done(beams, state)
 
-    def finish(self, beams: Nodes, memory: Pool) -> Nodes:
-        return concatenate(memory.nodes, beams.only(beams.ended)).best(self.num_decodes)
-
-    def unfinished(self, beams: Nodes) -> Nodes | None:
-        if not self.rule.keeps_live_apart:
-            return None
-        return beams.replace(score=beams.total).only(beams.live)
+    def finish(self, beams: Beams, state: Pool) -> Beams:
+        return concatenate(state.hypotheses, beams.only(beams.ended)).best(self.num_decodes)
 
 
 class Groups(Strategy):
@@ -81,26 +90,34 @@ class Groups(Strategy):
     """
 
     beam: Beam
-    penalty: Array
+    penalty: Array = per_example()
     groups: int = static()
     num_decodes: int = static()
     sort: bool = static()  # Otherwise results come in the order of their groups.
 
     @property
-    def width(self) -> int:
-        return self.groups * self.beam.width
+    def num_beams(self) -> int:
+        return self.groups * self.beam.num_beams
 
-    def init(self, batch: int) -> tuple[Nodes, Pool]:
+    @property
+    def acts_on_logits(self) -> bool:  # type: ignore[override]
+        return self.beam.acts_on_logits
+
+    @property
+    def regroupable(self) -> bool:  # type: ignore[override]
+        return self.beam.regroupable
+
+    def init(self, batch: int) -> tuple[Beams, Pool]:
         beams, pools = self.beam.init(batch * self.groups)
         return self._merge(beams), jax.tree.map(self._by_example, pools)
 
-    def step(self, frontier: Frontier, memory: Pool) -> tuple[Nodes, Pool]:
-        size = self.beam.width
+    def step(self, frontier: Frontier, state: Pool) -> tuple[Beams, Pool]:
+        size, penalty = self.beam.num_beams, self.penalty[:, None, None]
 
-        def choose(taken: Array, group: Array) -> tuple[Array, tuple[Nodes, Pool]]:
+        def choose(taken: Array, group: Array) -> tuple[Array, tuple[Beams, Pool]]:
             part = _part(frontier, group, size)
-            pool = jax.tree.map(lambda x: x[:, group], memory)
-            ranking = Scores(scatter(part.log_probs.whole(), taken[:, None], -self.penalty, "add"))
+            pool = jax.tree.map(lambda x: x[:, group], state)
+            ranking = Scores(scatter(part.log_probs.whole(), taken[:, None], -penalty, "add"))
             beams, new_pool = self.beam.step(part, pool, ranking)
             tokens = jnp.where(beams.live, beams.token, NO_TOKEN)
             taken = lax.dynamic_update_slice_in_dim(taken, tokens, group * size, axis=1)
@@ -114,11 +131,13 @@ class Groups(Strategy):
         beams, pools = jax.tree.map(lambda x: x.swapaxes(0, 1), by_group)
         return jax.tree.map(lambda x: x.reshape(len(x), -1), beams), pools
 
-    def finish(self, beams: Nodes, memory: Pool) -> Nodes:
-        first_slots = arange(self.groups)[None, :, None] * self.beam.width
-        pools = memory.replace(nodes=memory.nodes.replace(parent=memory.nodes.parent + first_slots))
+    def finish(self, beams: Beams, state: Pool) -> Beams:
+        first_slots = arange(self.groups)[None, :, None] * self.beam.num_beams
+        pools = state.replace(
+            hypotheses=state.hypotheses.replace(parent=state.hypotheses.parent + first_slots)
+        )
         results = self.beam.finish(
-            jax.tree.map(lambda x: x.reshape(-1, self.beam.width), beams),
+            jax.tree.map(lambda x: x.reshape(-1, self.beam.num_beams), beams),
             jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), pools),
         )
         results = self._merge(results)
@@ -126,15 +145,15 @@ class Groups(Strategy):
             return results
         # Each group's best is in before any group's second.
         rank = jnp.broadcast_to(arange(results.score.shape[1], 2), results.score.shape)
-        rank = jnp.where(results.has(Status.EMPTY), self.width, rank % self.beam.num_decodes)
+        rank = jnp.where(results.has(Status.EMPTY), self.num_beams, rank % self.beam.num_decodes)
         order = jnp.lexsort((-results.score, rank), axis=1)[:, : self.num_decodes]
         return take(results, order).best(self.num_decodes)
 
     def _by_example(self, x: Array) -> Array:
         return x.reshape(-1, self.groups, *x.shape[1:])
 
-    def _merge(self, nodes: Nodes) -> Nodes:
-        return jax.tree.map(lambda x: x.reshape(len(x) // self.groups, -1), nodes)
+    def _merge(self, beams: Beams) -> Beams:
+        return jax.tree.map(lambda x: x.reshape(len(x) // self.groups, -1), beams)
 
 
 def _part(frontier: Frontier, group: Array, size: int) -> Frontier:
@@ -142,7 +161,7 @@ def _part(frontier: Frontier, group: Array, size: int) -> Frontier:
         return lax.dynamic_slice_in_dim(x, group * size, size, axis=1)
 
     context, key = frontier.context, frontier.key
-    return Frontier(
+    return frontier.replace(
         beams=jax.tree.map(cut, frontier.beams),
         log_probs=jax.tree.map(cut, frontier.log_probs),
         coverage=jax.tree.map(cut, frontier.coverage),

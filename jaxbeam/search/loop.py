@@ -1,98 +1,77 @@
-"""The decoding loop: `start` reads the prompts, and `run` takes steps until it must pause."""
+"""The decoding loop: `start` reads the prompts, and `run` takes steps until it must pause.
 
-from typing import Any
+Each function takes the part of a `Search` that examples share, as `Search.split` returns it.
+"""
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbeam.core import cache as caches
-from jaxbeam.core.arrays import NO_TOKEN, count, repeat, take, while_loop
-from jaxbeam.core.model import (
-    Model,
-    Output,
-    Prefill,
-    as_arrays,
-    checked_step,
-    is_debugging,
-    real_logits,
-)
+from jaxbeam.cache.tree import Cache
+from jaxbeam.core.arrays import NO_TOKEN, as_arrays, count, repeat, resize, take, while_loop
+from jaxbeam.core.model import Model, Output, real_logits
 from jaxbeam.core.result import SearchTree
-from jaxbeam.search.state import Request, Search, State
+from jaxbeam.search import reading
+from jaxbeam.search.state import Request, Search, Sizes, State
 from jaxbeam.search.step import advance
 
 NO_PAUSE = 2**31 - 1
 
 
-def start(model: Model, search: Search, request: Request) -> State:
+def start(model: Model, search: Search, request: Request, sizes: Sizes) -> State:
     """Reads each prompt once. Where that gives the next token's logits, takes the first step."""
-    prompt, width, steps = request.prompt, search.strategy.width, search.max_new_tokens
-    batch, size = prompt.tokens.shape
-    predicts = model.traits.prefill is Prefill.PREDICTS and request.source is None
-    read = prompt.lengths if predicts else prompt.lengths - 1
-    if model.traits.prefill is Prefill.LOCKSTEP:
-        # The loop feeds what is left of each prompt, while shorter ones are already decoding.
-        read, steps = jnp.broadcast_to(read.min(), (batch,)), steps + size - 1
-    max_length = size + search.max_new_tokens
-    output, cache = model.prefill(prompt.replace(lengths=read), request.source, max_length)
-    if not predicts:
-        return resume(model, search, request, cache, read + 1, steps)
-    state = resume(model, search, request, cache, read, steps, output)
-    return _advance(model, search, state, jax.tree.map(lambda x: repeat(x, width), output))
+    filled = reading.read_prompts(model, request.prompt, request.source, sizes, may_predict=True)
+    state = first_state(model, search, request, sizes, filled)
+    if filled.output is None:
+        return state
+    output = jax.tree.map(lambda x: repeat(x, search.strategy.num_beams), filled.output)
+    return _advance(model, search.join(state.settings), state, output)
 
 
-def resume(
-    model: Model,
-    search: Search,
-    request: Request,
-    cache: Any,
-    fed: Array,
-    steps: int,
-    output: Output | None = None,
+def first_state(
+    model: Model, search: Search, request: Request, sizes: Sizes, filled: reading.Prefilled
 ) -> State:
-    """Returns the state for a `cache` of B rows, whose next input is prompt token `fed` - 1.
+    """Returns the state before any new token, with each example's cache given to its K beams."""
+    search = search.join(request.settings)
+    prompt, strategy, batch = request.prompt, search.strategy, len(request.example)
+    # The loop feeds what is left of longer prompts, while the shorter ones are already decoding.
+    steps = sizes.output + (sizes.prompt - 1 if filled.in_lockstep else 0)
+    expand = filled.cache.expand_apart if strategy.independent else filled.cache.expand
+    cache = expand(strategy.num_beams, steps)
+    output = filled.output or _example_output(
+        model, repeat(prompt.ids[:, :1], strategy.num_beams), cache
+    )
 
-    `steps` bounds the model calls to come. `output` shows the form of the model's, if known.
-    """
-    prompt, width, limit = request.prompt, search.strategy.width, search.max_new_tokens
-    batch = len(prompt.tokens)
-    cache = as_arrays(cache)
-    axes = caches.leaf_axes(cache, model.cache_axes(cache, batch), batch)
-    cache = caches.expand(cache, axes, width, steps, apart=search.strategy.independent)
-    if output is None:
-        output = _output_form(model, repeat(prompt.tokens[:, :1], width), cache)
-
-    history = jnp.where(prompt.mask, prompt.tokens, search.pad_id)
-    history = jnp.pad(history, [(0, 0), (0, limit)], constant_values=search.pad_id)
-    rows = (batch, limit, width)
-    extras = {name: jnp.zeros(rows + x.shape[2:], x.dtype) for name, x in output.extras.items()}
-    beams, memory = search.strategy.init(batch)
+    padded = prompt.replace(ids=resize(prompt.ids, sizes.length))
+    history = jnp.where(padded.mask, padded.ids, search.pad_id[:, None])
+    by_step = (batch, sizes.output, strategy.num_beams)
+    extras = {name: jnp.zeros(by_step + x.shape[2:], x.dtype) for name, x in output.extras.items()}
+    beams, strategy_state = as_arrays(strategy.init(batch))
     state = State(
         example=request.example,
         key=request.key,
-        done=jnp.zeros(batch, jnp.bool_),
+        settings=request.settings,
+        done=(search.max_new_tokens <= 0) | (request.example < 0),
         step=jnp.zeros(batch, jnp.int32),
         lengths=prompt.lengths,
-        history=repeat(history[:, None], width, axis=1),
+        history=repeat(history[:, None], strategy.num_beams, axis=1),
         beams=beams,
-        memory=memory,
+        strategy_state=strategy_state,
         tracked=(),
         attention=None if search.coverage_penalty is None else _no_attention(extras),
         tree=SearchTree(
-            jnp.full(rows, NO_TOKEN, jnp.int32),
-            jnp.zeros(rows, jnp.int32),
-            jnp.zeros(rows, jnp.float32),
+            jnp.full(by_step, NO_TOKEN, jnp.int32),
+            jnp.zeros(by_step, jnp.int32),
+            jnp.zeros(by_step, jnp.float32),
         ),
         extras=extras if search.return_extras else {},
         cache=cache,
-        cache_axes=axes,
         vocab_size=real_logits(model, output).shape[-1],
     )
     context = state.context(search)
     tracked = as_arrays(tuple(tracker.init(context) for tracker in search.trackers))
-    return state.replace(
-        done=context.limit <= 0, step=fed - prompt.lengths, lengths=fed, tracked=tracked
-    )
+    lengths = filled.read + (filled.output is None)
+    return state.replace(step=lengths - prompt.lengths, lengths=lengths, tracked=tracked)
 
 
 def run(
@@ -103,6 +82,7 @@ def run(
     min_active: Array | int = 1,
 ) -> State:
     """Takes up to `max_steps`, while `min_active` examples need them and the cache has room."""
+    search = search.join(state.settings)
 
     def keep_going(carry: tuple[Array, State]) -> Array:
         steps, state = carry
@@ -110,8 +90,7 @@ def run(
 
     def step(carry: tuple[Array, State]) -> tuple[Array, State]:
         steps, state = carry
-        tokens = take(state.history.swapaxes(1, 2), state.lengths[:, None] - 1).reshape(-1, 1)
-        output, cache = checked_step(model, tokens, state.cache)
+        output, cache = reading.extend(model, _next_tokens(state), state.cache)
         return steps + 1, _advance(model, search, state.replace(cache=cache), output)
 
     like = (state.lengths, state.history, state.cache, search)
@@ -120,16 +99,19 @@ def run(
 
 def is_full(state: State) -> Array:
     """Says whether the cache must grow before the next step."""
-    full = jnp.zeros_like(state.done)
-    for node in caches.nodes(state.cache):
-        if node.can_grow():
-            full |= jnp.logical_not(node.has_room())
-    return (full & ~state.done).any()
+    return (jnp.logical_not(state.cache.has_room()) & ~state.done).any()
 
 
 def grow(state: State, factor: float = 2) -> State:
     """Gives the cache more room."""
-    return state.replace(cache=caches.grow(state.cache, factor))
+    return state.replace(cache=state.cache.grow(factor))
+
+
+def _next_tokens(state: State) -> Array:
+    """Returns [rows, 1]. An idle row rereads its first token, since its padding may be no token."""
+    newest = take(state.history.swapaxes(1, 2), state.lengths[:, None] - 1)[:, 0]
+    is_real = (state.beams.live & ~state.done[:, None]) | (state.step <= 0)[:, None]
+    return jnp.where(is_real, newest, state.history[..., 0]).reshape(-1, 1)
 
 
 def _advance(model: Model, search: Search, state: State, output: Output) -> State:
@@ -140,11 +122,13 @@ def _advance(model: Model, search: Search, state: State, output: Output) -> Stat
     return advance(search, state, logits, jax.tree.map(by_beam, output.extras))
 
 
-def _output_form(model: Model, tokens: Array, cache: Any) -> Output:
-    def call(tokens: Array, cache: Any) -> Output:
-        return checked_step(model, tokens, cache)[0]
+def _example_output(model: Model, tokens: Array, cache: Cache) -> Output:
+    """Returns an output of the shapes that a step gives."""
 
-    if is_debugging():
+    def call(tokens: Array, cache: Cache) -> Output:
+        return reading.extend(model, tokens, cache)[0]
+
+    if jax.config.values["jax_disable_jit"]:
         return call(tokens, cache)  # A closure that is being debugged may not take tracers.
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(call, tokens, cache))
 

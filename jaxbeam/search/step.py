@@ -4,75 +4,102 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbeam.core import cache
 from jaxbeam.core.arrays import NO_TOKEN, arange, take, where
 from jaxbeam.core.result import SearchTree, Status
 from jaxbeam.core.topk import Scores
 from jaxbeam.processors.bans import Ban
 from jaxbeam.processors.base import Context, Processor
 from jaxbeam.search.state import Search, State
-from jaxbeam.search.strategy import Frontier, Nodes
+from jaxbeam.search.strategy import Beams, Frontier
 
 
 def advance(search: Search, state: State, logits: Array, extras: dict[str, Array]) -> State:
     """Chooses the next tokens from `logits` [B, K, V]. `extras` are [B, K, ...]."""
     strategy, context = search.strategy, state.context(search)
-    stepping = ~state.done & (state.step >= 0)
+    stepping = ~state.done & (state.step >= 0)  # The others are done, or still read their prompt.
 
     attention, coverage = _coverage(search, state, extras)
-    key = None if state.key is None else jax.vmap(jax.random.fold_in)(state.key, state.step)
-    log_probs = _log_probs(search, state, logits, context)
     frontier = Frontier(
-        state.beams, log_probs, coverage, key, context.replace(state=state.tracked[-1])
+        beams=state.beams,
+        log_probs=_log_probs(search, state, logits, context),
+        context=context.replace(state=state.tracked[-1]),
+        key=_step_keys(search, state),
+        coverage=coverage,
+        num_endings=_num_endings(search),
     )
-    beams, memory = strategy.step(frontier, state.memory)
-    beams = _stop_at_nan(beams, state.beams, strategy.independent)
+    beams, strategy_state = strategy.step(frontier, state.strategy_state)
+    beams = _undo_failed_step(beams, state.beams, strategy.independent)
 
-    # Slots without a live hypothesis follow the first beam, and so hold on to nothing of their own.
-    parents = jnp.where(beams.live & stepping[:, None], beams.parent, 0)
-    grew = (beams.length == state.step[:, None] + 1) & stepping[:, None]
-    followers = (state.history, context.endings, state.tracked, attention)
-    if not strategy.independent:
-        followers = jax.tree.map(lambda x: take(x, parents) if x.ndim > 1 else x, followers)
-        state = state.replace(cache=cache.reorder(state.cache, state.cache_axes, parents))
-    history, endings, tracked, attention = followers
-    context = context.replace(history=history, endings=endings)
-    tracked = tuple(
-        tracker.update(beams.token, context.replace(state=own))
-        for tracker, own in zip(search.trackers, tracked, strict=True)
-    )
-    is_new = (arange(history.shape[-1], 3) == state.lengths[:, None, None]) & grew[..., None]
-    history = jnp.where(is_new, beams.token[..., None], history)
-
-    # An example that is done, or still reading its prompt, stays as it is.
-    old = (state.beams, state.memory, state.tracked, state.attention, state.history)
-    new = (beams, memory, tracked, attention, history)
-    beams, memory, tracked, attention, history = jax.tree.map(
-        lambda a, b: where(stepping, a, b) if a.ndim else a, new, old
-    )
-    row = SearchTree(jnp.where(grew, beams.token, NO_TOKEN), beams.parent, beams.log_prob)
-    at = jnp.where(stepping, state.step, search.max_new_tokens)
-    put = jax.vmap(lambda rows, row, at: rows.at[at].set(row, mode="drop"))
-    tree = jax.tree.map(lambda rows, row: put(rows, row, at), state.tree, row)
-    extras = {name: put(rows, extras[name], at) for name, rows in state.extras.items()}
+    new = state.replace(beams=beams, strategy_state=strategy_state, attention=attention)
+    new = _record(_follow_parents(search, new, context, stepping), extras, stepping)
+    for name in ("beams", "strategy_state", "tracked", "attention", "history"):
+        kept = jax.tree.map(
+            lambda a, b: where(stepping, a, b) if jnp.ndim(a) else a,
+            getattr(new, name),
+            getattr(state, name),
+        )
+        new = new.replace(**{name: kept})
     moved = (~state.done).astype(jnp.int32)
-    state = state.replace(
-        done=state.done | strategy.done(beams, memory),
+    new = new.replace(
+        done=state.done | strategy.done(new.beams, new.strategy_state),
         step=state.step + moved,
         lengths=state.lengths + moved,
-        history=history,
-        beams=beams,
-        memory=memory,
-        tracked=tracked,
-        attention=attention,
-        tree=tree,
-        extras=extras,
     )
     if search.monitor is None:
-        return state
-    halt = search.monitor(state, stepping) & (stepping & ~state.done)[:, None]
-    beams = beams.end(halt, search.monitor.status)
-    return state.replace(beams=beams, done=state.done | strategy.done(beams, memory))
+        return new
+    return halt(
+        search, new, search.monitor(new, stepping) & stepping[:, None], search.monitor.status
+    )
+
+
+def halt(search: Search, state: State, beams: Array, status: Status) -> State:
+    """Ends those of the `beams` [B, K or 1] that would have gone on."""
+    ended = state.beams.end(beams & ~state.done[:, None], status)
+    done = state.done | search.strategy.done(ended, state.strategy_state)
+    return state.replace(beams=ended, done=done)
+
+
+def _follow_parents(search: Search, state: State, context: Context, stepping: Array) -> State:
+    """Gives each of the new `state.beams` all that its parent had, and then its own token."""
+    beams = state.beams
+    if not search.strategy.independent:
+        # A slot without a live hypothesis follows the first beam, and so keeps no keys alive.
+        parents = jnp.where(beams.live & stepping[:, None], beams.parent, 0)
+
+        def follow(x: Array) -> Array:
+            return take(x, parents) if x.ndim > 1 else x
+
+        state = state.replace(
+            history=follow(state.history),
+            tracked=jax.tree.map(follow, state.tracked),
+            attention=jax.tree.map(follow, state.attention),
+            cache=state.cache.reorder(parents),
+        )
+        context = context.replace(history=state.history, endings=follow(context.endings))
+    tracked = tuple(
+        tracker.update(beams.token, context.replace(state=own))
+        for tracker, own in zip(search.trackers, state.tracked, strict=True)
+    )
+    is_next = arange(state.history.shape[-1], 3) == state.lengths[:, None, None]
+    history = jnp.where(is_next & _grew(state)[..., None], beams.token[..., None], state.history)
+    return state.replace(tracked=tracked, history=history)
+
+
+def _record(state: State, extras: dict[str, Array], stepping: Array) -> State:
+    """Appends the new `state.beams` to the tree, and the model's `extras` to theirs."""
+    beams = state.beams
+    row = SearchTree(jnp.where(_grew(state), beams.token, NO_TOKEN), beams.parent, beams.log_prob)
+    at = jnp.where(stepping, state.step, state.tree.tokens.shape[1])
+    put = jax.vmap(lambda rows, row, at: rows.at[at].set(row, mode="drop"))
+    return state.replace(
+        tree=jax.tree.map(lambda rows, row: put(rows, row, at), state.tree, row),
+        extras={name: put(rows, extras[name], at) for name, rows in state.extras.items()},
+    )
+
+
+def _grew(state: State) -> Array:
+    """Marks the beams [B, K] that got a token in this step."""
+    return state.beams.length == state.step[:, None] + 1
 
 
 def _log_probs(search: Search, state: State, logits: Array, context: Context) -> Scores:
@@ -80,19 +107,37 @@ def _log_probs(search: Search, state: State, logits: Array, context: Context) ->
 
     def apply(processors: tuple[Processor, ...], scores: Scores) -> Scores:
         for processor in processors:
-            if not isinstance(processor, Ban):  # A ban does the same whatever the shift.
+            # A ban only writes -inf, so it can act on scores whose normaliser is still pending.
+            if not isinstance(processor, Ban):
                 scores = Scores(scores.whole())
             changed = processor(scores.values, context.replace(state=next(states)))
-            if jnp.shape(changed) != logits.shape:
-                raise ValueError(
-                    f"A processor returned shape {jnp.shape(changed)}. It must return scores "
-                    f"[batch, beams, vocabulary], here {logits.shape}."
-                )
-            scores = scores.replace(values=changed.astype(jnp.float32))
+            scores = scores.replace(values=checked_scores(changed, logits.shape))
         return scores
 
     scores = apply(search.on_logits, Scores(logits))
     return apply(search.on_log_probs, scores.normalized() if search.normalize else scores)
+
+
+def checked_scores(scores: Array, shape: tuple[int, ...]) -> Array:
+    """Returns a processor's `scores` in float32, if they have the shape that it was given."""
+    if jnp.shape(scores) != shape:
+        raise ValueError(
+            f"A processor returned shape {jnp.shape(scores)}. It must return scores "
+            f"[batch, beams, vocabulary], here {shape}."
+        )
+    return jnp.asarray(scores).astype(jnp.float32)
+
+
+def _step_keys(search: Search, state: State) -> Array | None:
+    if state.key is None:
+        return None
+    keys = jax.random.wrap_key_data(state.key, impl=search.key_impl)
+    return jax.vmap(jax.random.fold_in)(keys, state.step)
+
+
+def _num_endings(search: Search) -> Array:
+    last_tokens = jnp.concatenate([search.eos_ids, search.stop_sequences[..., -1]], axis=1)
+    return (last_tokens != NO_TOKEN).astype(jnp.int32).sum(1, dtype=jnp.int32)
 
 
 def _coverage(
@@ -102,16 +147,23 @@ def _coverage(
         return None, None
     attention = state.attention + extras["attention"].astype(jnp.float32)
     covered = jnp.log(jnp.where(attention > 0, jnp.minimum(attention, 1), 1)).sum(-1)
-    return attention, search.coverage_penalty * covered
+    return attention, search.coverage_penalty[:, None] * covered
 
 
-def _stop_at_nan(beams: Nodes, before: Nodes, independent: bool) -> Nodes:
-    """Undoes a step that met NaN. Where beams compete, none of the example's can be trusted."""
+def _undo_failed_step(beams: Beams, before: Beams, independent: bool) -> Beams:
+    """Returns the beams from `before` the step, ended, where it met NaN or left no beam at all.
+
+    Where beams compete, one NaN means that none of the example's can be trusted.
+    """
+
+    def ended(status: Status) -> Beams:
+        return before.replace(
+            score=jnp.full_like(before.score, -jnp.inf),
+            status=jnp.full_like(before.status, int(status)),
+        )
+
     broken = beams.has(Status.NAN)
     if not independent:
         broken = jnp.broadcast_to(broken.any(1, keepdims=True), broken.shape)
-    stopped = before.replace(
-        score=jnp.full_like(before.score, -jnp.inf),
-        status=jnp.full_like(before.status, int(Status.NAN)),
-    )
-    return where(broken, stopped, beams)
+    stuck = beams.has(Status.EMPTY).all(1, keepdims=True) & before.live
+    return where(broken, ended(Status.NAN), where(stuck, ended(Status.DEAD_END), beams))

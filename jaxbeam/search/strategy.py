@@ -1,6 +1,6 @@
 """What a strategy is given at each step, and what it must do."""
 
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -13,10 +13,20 @@ from jaxbeam.core.topk import Scores
 from jaxbeam.processors.base import Context, Tracker
 
 
-class Nodes(PyTree):
-    """Hypotheses, each known by its last token and the beam that it extends. Fields are [B, M]."""
+class Beams(PyTree):
+    """Hypotheses, each known by its last token and the beam that it extends.
 
-    parent: Array  # a slot among the beams of step `length` - 2
+    Attributes:
+        parent: [B, M], like every field. The index of that beam among those of its step.
+        token: The last token.
+        log_prob: That token's log-probability.
+        total: The sum of all its tokens' log-probabilities.
+        score: What ranks it as a result: the total, unless a penalty has been applied.
+        length: How many tokens it has generated.
+        status: A `Status`. `EMPTY` marks an entry that holds no hypothesis.
+    """
+
+    parent: Array
     token: Array
     log_prob: Array
     total: Array
@@ -26,31 +36,32 @@ class Nodes(PyTree):
 
     @classmethod
     def roots(cls, live: Array) -> Self:
-        """Returns hypotheses without tokens where `live`, and empty slots elsewhere."""
+        """Returns hypotheses without tokens where `live`, and empty entries elsewhere."""
         zero, nothing = jnp.zeros_like(live, jnp.int32), jnp.zeros_like(live, jnp.float32)
         return cls(zero, zero, nothing, nothing, nothing, zero, zero + int(Status.LIVE)).only(live)
 
     def has(self, status: Status) -> Array:
-        """Marks the hypotheses with this status."""
+        """Returns [B, M], true for the hypotheses with this status."""
         return self.status == int(status)
 
     @property
     def live(self) -> Array:
-        """Marks the hypotheses that go on."""
+        """Returns [B, M], true for the hypotheses that go on."""
         return self.has(Status.LIVE)
 
     @property
     def ended(self) -> Array:
-        """Marks the hypotheses that have finished properly."""
-        return ~(self.live | self.has(Status.EMPTY) | self.has(Status.NAN))
+        """Returns [B, M], true for the hypotheses that have finished properly."""
+        failed = self.has(Status.NAN) | self.has(Status.DEAD_END)
+        return ~(self.live | self.has(Status.EMPTY) | failed)
 
     @property
     def live_totals(self) -> Array:
-        """The totals of the live hypotheses, and -inf for the others."""
+        """Returns the totals of the live hypotheses, and -inf for the others."""
         return jnp.where(self.live, self.total, -jnp.inf)
 
     def only(self, mask: Array) -> Self:
-        """Empties the slots outside `mask`."""
+        """Returns the hypotheses within `mask`, and empty entries for the others."""
         return self.replace(
             total=jnp.where(mask, self.total, -jnp.inf),
             score=jnp.where(mask, self.score, -jnp.inf),
@@ -59,7 +70,7 @@ class Nodes(PyTree):
         )
 
     def end(self, mask: Array, status: Status) -> Self:
-        """Ends the live hypotheses within `mask`."""
+        """Returns the hypotheses, of which the live ones within `mask` have ended."""
         return self.replace(status=jnp.where(self.live & mask, int(status), self.status))
 
     def best(self, n: int, key: Array | None = None) -> Self:
@@ -71,21 +82,35 @@ class Nodes(PyTree):
 
 
 class Frontier(PyTree):
-    """The beams of one step, and the log-probabilities of their next tokens."""
+    """The beams of one step, and the log-probabilities of their next tokens.
 
-    beams: Nodes  # [B, K]
-    log_probs: Scores  # [B, K, V]
-    coverage: Array | None  # [B, K]: the coverage penalty of each beam's children
-    key: Array | None  # [B]: random keys for this step
-    context: Context  # Its `state` is that of the strategy's tracker.
+    Attributes:
+        beams: [B, K].
+        log_probs: [B, K, V], after the processors.
+        context: What processors are told. Its `state` is that of the strategy's tracker.
+        key: [B]. Each example's random key for this step, if the search has a `prng_key`.
+        coverage: [B, K]. The coverage penalty of each beam's children, if there is one.
+        num_endings: [B]. How many EOS ids and stop sequences each example has.
+    """
+
+    beams: Beams
+    log_probs: Scores
+    context: Context
+    key: Array | None
+    coverage: Array | None
+    num_endings: Array
 
     @property
     def at_limit(self) -> Array:
-        """[B, 1]: whether this is the example's last step."""
+        """Returns [B, 1]: whether this is the example's last step."""
         return (self.context.step + 1 >= self.context.limit)[:, None]
 
-    def extend(self, parents: Array, tokens: Array, exists: Array | bool = True) -> Nodes:
-        """Returns the hypotheses that add `tokens` to the beams `parents`, both [B, M]."""
+    def extend(self, parents: Array, tokens: Array, exists: Array | bool = True) -> Beams:
+        """Returns the hypotheses that add `tokens` to the beams `parents`, both [B, M].
+
+        One that takes an EOS or completes a stop sequence has ended. One whose token is banned, or
+        whose parent is not live, is empty.
+        """
         batch, _, vocab_size = self.log_probs.values.shape
         index = parents * vocab_size + jnp.maximum(tokens, 0)
         values = take(self.log_probs.values.reshape(batch, -1), index)
@@ -103,56 +128,69 @@ class Frontier(PyTree):
         status = jnp.where(total < jnp.inf, status, int(Status.NAN))
         total = jnp.where(total < jnp.inf, total, jnp.inf)
         length = jnp.broadcast_to(self.context.step[:, None] + 1, tokens.shape)
-        return Nodes(parents, tokens, log_prob, total, total, length, status).only(exists)
+        return Beams(parents, tokens, log_prob, total, total, length, status).only(exists)
 
-    def extend_each(self, tokens: Array, exists: Array | bool = True) -> Nodes:
+    def extend_each(self, tokens: Array, exists: Array | bool = True) -> Beams:
         """Returns the hypotheses [B, K × M] that add `tokens` [B, K, M] to their own beams."""
-        batch, width, _ = tokens.shape
-        parents = jnp.broadcast_to(arange(width)[None, :, None], tokens.shape).reshape(batch, -1)
+        batch, num_beams, _ = tokens.shape
+        parents = jnp.broadcast_to(arange(num_beams)[None, :, None], tokens.shape).reshape(
+            batch, -1
+        )
         exists = jnp.broadcast_to(exists, tokens.shape).reshape(batch, -1)
         return self.extend(parents, tokens.reshape(batch, -1), exists)
 
-    def ranked(self, nodes: Nodes, brevity: BrevityPenaltyFn, length: Array) -> Nodes:
-        """Gives `nodes` the scores that they would have if they finished at `length`."""
-        score = jnp.asarray(brevity(length=length, raw_scores=nodes.total), jnp.float32)
+    def ranked(self, beams: Beams, brevity: BrevityPenaltyFn, length: Array) -> Beams:
+        """Returns `beams` with the scores that they would have if they finished at `length`."""
+        score = jnp.asarray(brevity(length=length, raw_scores=beams.total), jnp.float32)
         if self.coverage is not None:
-            score += take(self.coverage, nodes.parent)
-        return nodes.replace(score=where(jnp.isfinite(nodes.total), score, nodes.total))
+            score += take(self.coverage, beams.parent)
+        return beams.replace(score=where(jnp.isfinite(beams.total), score, beams.total))
 
 
 class Strategy(PyTree):
-    """Chooses the beams of each step. Subclasses have `width`, the number of beams K."""
+    """Chooses the beams of each step. `decode` runs one.
+
+    A subclass has `num_beams`, usually as a `static()` field, and defines `step`. At the limit it
+    must end its beams: `beams.end(frontier.at_limit, Status.LENGTH)`.
+    """
 
     independent: ClassVar[bool] = False
-    """Each beam only ever extends itself, so that nothing needs reordering."""
-    searches: ClassVar[bool] = True
+    """Beam k only ever extends beam k, so that nothing needs reordering."""
+    ranks_beams: ClassVar[bool] = True
     """It ranks candidates of different beams against each other by their totals."""
+    acts_on_logits: ClassVar[bool] = True
+    """Processors come before the softmax, not after it."""
+    keeps_live_apart: ClassVar[bool] = False
+    """Beams that reach the limit are no results, and are reported in `Result.live`."""
+    regroupable: ClassVar[bool] = False
+    """It treats all rows alike, but for `per_example()` fields, so the engine may regroup them."""
 
-    @property
-    def width(self) -> int:
-        raise NotImplementedError
+    if TYPE_CHECKING:
+
+        @property
+        def num_beams(self) -> int: ...
 
     @property
     def tracker(self) -> Tracker:
-        """What keeps the state that the strategy needs per beam."""
+        """Returns what keeps the state that the strategy needs per beam."""
         return Tracker()
 
-    def init(self, batch: int) -> tuple[Nodes, Any]:
-        """Returns the first beams [B, K], and the strategy's own memory, with leaves [B, ...]."""
-        return Nodes.roots(jnp.broadcast_to(arange(self.width, 2) == 0, (batch, self.width))), None
+    def init(self, batch: int) -> tuple[Beams, Any]:
+        """Returns the first beams [B, K], and the strategy's own state, with leaves [B, ...].
 
-    def step(self, frontier: Frontier, memory: Any) -> tuple[Nodes, Any]:
-        """Returns the next beams and memory."""
-        raise NotImplementedError
+        By default only the first beam is live, unless beams are `independent`.
+        """
+        live = (arange(self.num_beams, 2) == 0) | self.independent
+        return Beams.roots(jnp.broadcast_to(live, (batch, self.num_beams))), None
 
-    def done(self, beams: Nodes, memory: Any) -> Array:
-        """Says which examples [B] need no more steps."""
+    def step(self, frontier: Frontier, state: Any) -> tuple[Beams, Any]:
+        """Returns the next beams [B, K] and state."""
+        raise NotImplementedError(f"{type(self).__name__} must define step.")
+
+    def done(self, beams: Beams, state: Any) -> Array:
+        """Returns which examples [B] need no more steps. By default, those with no live beam."""
         return ~beams.live.any(1)
 
-    def finish(self, beams: Nodes, memory: Any) -> Nodes:
-        """Returns the results [B, N], best first."""
-        raise NotImplementedError
-
-    def unfinished(self, beams: Nodes) -> Nodes | None:
-        """Returns the beams to report apart from the results, if the strategy has such."""
-        return None
+    def finish(self, beams: Beams, state: Any) -> Beams:
+        """Returns the results [B, N]. By default, the beams themselves, best first."""
+        return beams.best(self.num_beams)

@@ -5,9 +5,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxbeam.core.arrays import arange, concatenate, take, where, while_loop
+from jaxbeam.core.model import Tokens
 from jaxbeam.core.result import Result, Status
 from jaxbeam.search.state import Search, State
-from jaxbeam.search.strategy import Nodes
+from jaxbeam.search.strategy import Beams
 
 
 def ancestors(parents: Array, last: Array, steps: Array) -> Array:
@@ -30,54 +31,70 @@ def along(rows: Array, slots: Array) -> Array:
     return jax.vmap(take, in_axes=(1, 2), out_axes=2)(rows, slots)
 
 
-def finish(search: Search, state: State) -> Result:
-    """Returns the result so far."""
-    strategy, beams = search.strategy, state.beams
-    nodes = strategy.finish(beams, state.memory)
-    if not strategy.independent:
-        slots = jnp.broadcast_to(arange(nodes.token.shape[1], 2), nodes.token.shape)
-        nodes = where(beams.has(Status.NAN).any(1), take(beams, slots), nodes)
-    live = strategy.unfinished(beams)
-    return _spell_out(search, state, nodes).replace(
-        live=live and _spell_out(search, state, live),
-        tree=state.tree if search.return_tree else None,
+def finish(search: Search, state: State, streamed: Array | bool = False) -> Result:
+    """Returns the result so far, with its tree.
+
+    An example without any result reports the beam that met a dead end. Under a constraint it does
+    so only if it has `streamed` [B] some of those tokens already.
+    """
+    search, beams = search.join(state.settings), state.beams
+    results = _results(search, state)
+    failed = beams.replace(
+        score=jnp.full_like(beams.score, -jnp.inf),
+        status=jnp.full_like(beams.status, int(Status.DEAD_END)),
     )
+    shown = (beams.has(Status.DEAD_END) & (not search.constrained)) | jnp.reshape(streamed, (-1, 1))
+    failed = failed.only(shown & (beams.length > 0)).best(1, beams.total)
+    is_first = arange(results.token.shape[1], 2) == 0
+    results = where(results.has(Status.EMPTY).all(1, keepdims=True) & is_first, failed, results)
+    result = _spell_out(search, state, results).replace(tree=state.tree)
+    if not search.strategy.keeps_live_apart:
+        return result
+    live = beams.replace(score=beams.total).only(beams.live)
+    return result.replace(live=_spell_out(search, state, live))
 
 
-def settled(search: Search, state: State) -> tuple[Array, Array]:
-    """Returns the tokens [B, T] that the best result is sure to start with, and how many [B]."""
-    results = search.strategy.finish(state.beams, state.memory)
-    # Once the example is done, the best result alone counts.
-    results = results.only(~state.done[:, None] | (arange(results.token.shape[1], 2) == 0))
-    beams = state.beams.only(~state.done[:, None])
-    nodes = concatenate(results, beams)
-    hypotheses = _spell_out(search, state, nodes)
-    real = ~nodes.has(Status.EMPTY)[..., None]
+def settled(search: Search, state: State) -> Tokens:
+    """Returns the tokens [B, T] that the best result is sure to start with."""
+    search = search.join(state.settings)
+    results = _results(search, state)
+    candidates = concatenate(results, state.beams)
+    hypotheses = _spell_out(search, state, candidates)
+    real = ~candidates.has(Status.EMPTY)[..., None]
     tokens = take(hypotheses.tokens, real[..., 0].argmax(1)[:, None])
-    within = arange(tokens.shape[-1], 3) < hypotheses.lengths[..., None]
-    agreed = (~real | ((hypotheses.tokens == tokens) & within)).all(1) & real.any(1)
-    return tokens[:, 0], jnp.where(agreed, agreed.shape[1], arange(agreed.shape[1], 2)).min(1)
+    steps = arange(tokens.shape[-1], 3)
+    agreed = (
+        ~real | ((hypotheses.tokens == tokens) & (steps < hypotheses.lengths[..., None]))
+    ).all(1)
+    is_safe = real.any(1) & (~search.may_fail | results.ended.any(1))[:, None]
+    return Tokens(tokens[:, 0], jnp.where(agreed & is_safe, agreed.shape[1], steps[0]).min(1))
 
 
-def _spell_out(search: Search, state: State, nodes: Nodes) -> Result:
-    tree, lengths = state.tree, nodes.length
-    slots = ancestors(tree.parents, nodes.parent, lengths - 1)
+def _results(search: Search, state: State) -> Beams:
+    beams = state.beams
+    results = search.strategy.finish(beams, state.strategy_state)
+    if not search.strategy.independent:
+        slots = jnp.broadcast_to(arange(results.token.shape[1], 2), results.token.shape)
+        results = where(beams.has(Status.NAN).any(1), take(beams, slots), results)
+    return results.only(~results.has(Status.DEAD_END))
+
+
+def _spell_out(search: Search, state: State, beams: Beams) -> Result:
+    tree, lengths = state.tree, beams.length
+    slots = ancestors(tree.parents, beams.parent, lengths - 1)
     step = arange(slots.shape[-1], 3)
     is_last = step == lengths[..., None] - 1
-    tokens = jnp.where(is_last, nodes.token[..., None], along(tree.tokens, slots))
-    log_probs = jnp.where(is_last, nodes.log_prob[..., None], along(tree.log_probs, slots))
+    tokens = jnp.where(is_last, beams.token[..., None], along(tree.tokens, slots))
+    log_probs = jnp.where(is_last, beams.log_prob[..., None], along(tree.log_probs, slots))
     # The model was called on the beam that a token extends: its ancestor one step earlier.
-    callers = jnp.where(is_last, nodes.parent[..., None], along(tree.parents, slots))
+    callers = jnp.where(is_last, beams.parent[..., None], along(tree.parents, slots))
     steps = (tokens, log_probs, jax.tree.map(lambda x: along(x, callers), state.extras))
 
-    if not search.return_eos:
-        lengths -= nodes.has(Status.EOS).astype(jnp.int32)
-    if not search.return_prefix:
-        skipped = state.context(search).prefix_lengths
-        shift = jax.vmap(lambda x, n: jnp.roll(x, -n, axis=1))
-        steps = jax.tree.map(lambda x: shift(x, skipped), steps)
-        lengths = jnp.maximum(lengths - skipped[:, None], 0)
+    lengths -= (beams.has(Status.EOS) & ~search.return_eos[:, None]).astype(jnp.int32)
+    skipped = jnp.where(search.return_prefix, 0, search.prefix_lengths).astype(jnp.int32)[:, None]
+    lengths = jnp.maximum(lengths - skipped, 0)
+    steps = jax.tree.map(lambda x: take(x.swapaxes(1, 2), skipped + step[0]).swapaxes(1, 2), steps)
     within = step < lengths[..., None]
-    tokens = jnp.where(within, steps[0], search.pad_id)
+    tokens = jnp.where(within, steps[0], search.pad_id[:, None, None])
     log_probs, extras = where(within, steps[1:], jax.tree.map(jnp.zeros_like, steps[1:]))
-    return Result(tokens, lengths, nodes.score, log_probs, nodes.status, extras)
+    return Result(tokens, lengths, beams.score, log_probs, beams.status, extras)

@@ -1,1 +1,1 @@
-"""Text in and out: `Pipeline`, its settings, the command and the plots."""
+"""From text to text: `Pipeline`, its settings and the command."""

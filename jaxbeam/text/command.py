@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 import jaxbeam
-from jaxbeam.core.tables import visible
+from jaxbeam.core.display import visible
 from jaxbeam.text import settings
 
 
@@ -64,10 +64,11 @@ def command(
     stream: bool,
     **flags: Any,
 ) -> None:
-    """Decodes each of TEXTS, or each line of --input or of standard input, to one line of "
-    "output."""
+    """Decodes each of TEXTS, or each line of --input or of standard input, to a line of output."""
     if texts and path:
         raise click.UsageError("Give TEXTS or --input, not both.")
+    if not texts and path in (None, "-") and sys.stdin is None:
+        raise ValueError("Standard input is closed, so give TEXTS or --input FILE.")
     if not texts and not path and sys.stdin.isatty():
         raise click.UsageError("Give TEXTS, --input FILE, or --input - to type lines.")
     overrides = {name: value for name, value in flags.items() if value not in (None, ())}
@@ -97,6 +98,8 @@ def main() -> None:
     for name in ("SIGINT", "SIGPIPE"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_DFL)
+    if sys.stdout is None:
+        sys.exit("jaxbeam: Standard output is closed.")
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     warnings.formatwarning = lambda message, *_, **__: f"jaxbeam: {visible(str(message))}\n"
     try:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import tqdm
 
-from jaxbeam.core import tables
+from jaxbeam.core import display
 from jaxbeam.core.result import Status
 from jaxbeam.text import lines
 from jaxbeam.text.pipeline import Hypotheses, Pipeline
@@ -46,7 +46,7 @@ class Job:
 
     def _decode(self, inputs: Iterable[tuple[int, list[int]]], total: int | None) -> None:
         # On a terminal, the output itself shows the progress.
-        quiet = not sys.stderr.isatty() or sys.stdout.isatty()
+        quiet = not (sys.stderr and sys.stderr.isatty()) or sys.stdout.isatty()
         with tqdm.tqdm(total=total, unit=" lines", disable=quiet) as progress:
             for batch in lines.batches(inputs):
                 for number, hypotheses in (
@@ -75,13 +75,13 @@ class Job:
             hypotheses = None
             pieces = self._pipeline.pieces(prompt, number - 1, self._values) if prompt else ()
             for piece, final in pieces:
-                print(tables.visible(piece), end="", flush=True)
+                print(display.visible(piece), end="", flush=True)
                 hypotheses = final
             yield number, hypotheses
 
     def _format(self, hypotheses: Hypotheses | None) -> str:
         if not self._jsonl:
-            return tables.visible(hypotheses[0].text) if hypotheses and not self._stream else ""
+            return display.visible(hypotheses[0].text) if hypotheses and not self._stream else ""
         listed = [
             {
                 "text": x.text,
@@ -91,7 +91,7 @@ class Job:
             }
             for x in hypotheses or ()
         ]
-        return tables.json_line({"hypotheses": listed})
+        return display.json_line({"hypotheses": listed})
 
     def _problem(self, hypotheses: Hypotheses) -> str | None:
         if not hypotheses:
@@ -101,4 +101,5 @@ class Job:
                 f"was cut at the length limit, --max-new-tokens {self._values['max_new_tokens']}."
             ),
             Status.NAN: "is incomplete: the model gave NaN.",
+            Status.DEAD_END: "is incomplete: the settings banned every next token.",
         }.get(hypotheses[0].status)

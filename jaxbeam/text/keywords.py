@@ -1,6 +1,5 @@
 """Turns resolved settings into an entry point and its keywords."""
 
-import dataclasses
 import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,20 +10,18 @@ import numpy as np
 from jaxbeam import processors, rules
 from jaxbeam.api import searches
 from jaxbeam.api.options import Options
+from jaxbeam.api.running import SearchFunction
 from jaxbeam.text import patterns
 from jaxbeam.text.settings import SETTINGS
 from jaxbeam.text.tokenizer import Tokenizer
 
-NATIVE = {field.name for field in dataclasses.fields(Options)} - SETTINGS.keys() | {
-    "prng_key",
-    "required_phrases",
-}
+NATIVE = Options.__annotations__.keys() - SETTINGS.keys() | {"prng_key", "required_phrases"}
 """Keywords of the searches that `Pipeline` passes on as they are."""
 
 MOST_BEAMS = 4096
 MOST_BEAM_TOKENS = 2**18
 
-_SEARCHES: dict[str, searches.EntryPoint[...]] = {
+_SEARCHES: dict[str, SearchFunction[...]] = {
     "beam": searches.beam_search,
     "beam-sample": searches.beam_search,
     "greedy": searches.greedy,
@@ -57,6 +54,8 @@ def check_size(values: dict[str, Any]) -> None:
         raise ValueError(
             f"num_beams and num_decodes ask for {width} hypotheses; the limit is {MOST_BEAMS}."
         )
+    if values["seed"] is not None and not -(2**63) <= values["seed"] < 2**63:
+        raise ValueError(f"seed is {values['seed']}, but must fit in 64 bits.")
     if (tokens := max(4, width) * values["max_new_tokens"]) > MOST_BEAM_TOKENS:
         raise ValueError(
             f"num_beams × max_new_tokens is {tokens}, above the limit of {MOST_BEAM_TOKENS}. "
@@ -66,7 +65,7 @@ def check_size(values: dict[str, Any]) -> None:
 
 def build(
     values: dict[str, Any], tokenizer: Tokenizer, continues_prompt: bool, numbers: Sequence[int]
-) -> tuple[searches.EntryPoint[...], dict[str, Any]]:
+) -> tuple[SearchFunction[...], dict[str, Any]]:
     """Returns the search for the inputs with these `numbers`, which seed their samples."""
     check_size(values)
     strategy, batch = values["strategy"], len(numbers)
@@ -99,10 +98,15 @@ def build(
     chain = [*_numeric(values, _PENALTIES), *native.pop("processors", ())]
     if values["suppress"]:
         chain.append(processors.suppress_sequences(anywhere(values["suppress"])))
+    chain += _constraint(values, tokenizer, opening)
     if values["boost"]:
         chain.append(processors.boost_phrases(as_words(values["boost"]), values["boost_bonus"]))
     # Filters come last, so that they choose among the tokens that a constraint allows.
-    chain += [*_constraint(values, tokenizer, opening), *_numeric(values, _FILTERS)]
+    chain += _numeric(values, _FILTERS)
+    if "stop_sequences" in native:  # They add to `stop`.
+        native["stop_sequences"] = [*keywords.get("stop_sequences", ()), *native["stop_sequences"]]
+    if "required_phrases" in native and values["require"]:
+        raise ValueError("require and required_phrases cannot be combined. Give one of them.")
     return _SEARCHES[strategy], keywords | {"processors": chain} | native
 
 

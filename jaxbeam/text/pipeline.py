@@ -9,9 +9,9 @@ from typing import Any, Self
 import jax
 
 from jaxbeam import models
-from jaxbeam.api.ensemble import ensemble
-from jaxbeam.api.plan import Plan
-from jaxbeam.core import tables
+from jaxbeam.adapters.ensemble import ensemble
+from jaxbeam.api.running import SearchFunction
+from jaxbeam.core import display
 from jaxbeam.core.model import Model
 from jaxbeam.core.result import Result, Status
 from jaxbeam.models.checkpoint import Checkpoint
@@ -29,7 +29,7 @@ class Hypothesis:
     status: Status
 
 
-class Hypotheses(tables.Printable, list[Hypothesis]):
+class Hypotheses(display.Printable, list[Hypothesis]):
     """One input's hypotheses, best first: a list that prints as a table."""
 
     def rows(self) -> list[dict[str, Any]]:
@@ -39,7 +39,7 @@ class Hypotheses(tables.Printable, list[Hypothesis]):
         ]
 
 
-class Outputs(tables.Printable, list[Hypotheses]):
+class Outputs(display.Printable, list[Hypotheses]):
     """Each input's hypotheses: a list that prints as a table."""
 
     def rows(self) -> list[dict[str, Any]]:
@@ -49,9 +49,9 @@ class Outputs(tables.Printable, list[Hypotheses]):
 class Pipeline:
     """A model with its tokenizer and settings.
 
-    Every method takes settings as keywords. They override those given to `load`, which override
-    the config file, then the checkpoint's generation_config.json. Keywords of the searches, such as
-    `processors` or a `rule` object, are passed on.
+    A call, `search` and `stream` take settings as keywords. They override those given to `load`,
+    which override the config file, then the checkpoint's generation_config.json. Keywords of the
+    searches, such as `processors` or a `rule` object, are passed on.
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class Pipeline:
         config: str | os.PathLike[str] | None = None,
         **overrides: Any,
     ) -> Self:
-        """Loads a checkpoint by hub name or folder, with settings from the TOML file `config`."""
+        """Returns the pipeline of a checkpoint, by hub name or folder. `config` is a TOML file."""
         layers = [
             {} if config is None else settings.read_config(config),
             _checked({"model": model, "dtype": dtype, **overrides}),
@@ -118,7 +118,8 @@ class Pipeline:
         """Returns the `Result`, with token scores, attention and, if asked for, the tree."""
         values = self.settings(**overrides)
         prompts = self._encode_all(texts, values)
-        return self._plan(prompts, range(len(prompts)), values).run()
+        search, options = self._keywords(range(len(prompts)), values)
+        return search(self.model, prompts, **options)
 
     def stream(self, text: str, **overrides: Any) -> Iterator[str]:
         """Yields the best hypothesis's text in pieces, each final and made of whole characters."""
@@ -165,19 +166,17 @@ class Pipeline:
     def generate(
         self, prompts: list[list[int]], numbers: Sequence[int], values: dict[str, Any]
     ) -> list[Hypotheses]:
-        """Decodes encoded prompts. Their `numbers` seed their samples."""
-        return self._read(
-            self._plan(prompts, numbers, {"return_extras": False} | values).run(), values
-        )
+        """Returns the hypotheses of encoded prompts. Their `numbers` seed their samples."""
+        search, options = self._keywords(numbers, {"return_extras": False} | values)
+        return self._read(search(self.model, prompts, **options), values)
 
     def pieces(
         self, prompt: list[int], number: int, values: dict[str, Any]
     ) -> Iterator[tuple[str, Hypotheses | None]]:
-        """Streams an encoded prompt: each new piece of text and, with the last, the hypotheses."""
+        """Yields an encoded prompt's output piece by piece and, with the last, the hypotheses."""
         tokens, sent = [], 0
-        for update in self._plan(
-            [prompt], [number], values | {"return_extras": False, "batch_size": None}
-        ).stream():
+        search, options = self._keywords([number], values | {"return_extras": False})
+        for update in search.stream(self.model, [prompt], **options):
             tokens += update.tokens[0]
             text = self._text(tokens, values)
             # Part of a character decodes as U+FFFD, until the rest of it comes.
@@ -189,11 +188,10 @@ class Pipeline:
         listed = [texts] if isinstance(texts, str) else texts
         return [self.encode(text, values, f"texts[{index}]") for index, text in enumerate(listed)]
 
-    def _plan(
-        self, prompts: list[list[int]], numbers: Sequence[int], values: dict[str, Any]
-    ) -> Plan:
-        search, options = keywords.build(values, self.tokenizer, self._continues(values), numbers)
-        return search.plan(self.model, prompts, **options)
+    def _keywords(
+        self, numbers: Sequence[int], values: dict[str, Any]
+    ) -> tuple[SearchFunction[...], dict[str, Any]]:
+        return keywords.build(values, self.tokenizer, self._continues(values), numbers)
 
     def _continues(self, values: dict[str, Any]) -> bool:
         return self.model.traits.start_id is None and not values["chat"]

@@ -67,7 +67,9 @@ DECODING = {
     ),
     "patience": Setting(float, None, "For the ctranslate2 rule.", _RANKING),
     "num_groups": Setting(int, None, "Groups of beams that avoid each other's tokens.", _BEAMS),
-    "diversity_penalty": Setting(float, None, "How strongly they do.", _BEAMS),
+    "diversity_penalty": Setting(
+        float, None, "What a token loses for each beam of an earlier group that took it.", _BEAMS
+    ),
     "min_prob": Setting(
         float, None, "Drop alternatives whose first token is less likely.", ("alternatives",)
     ),

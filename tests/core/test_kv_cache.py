@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxbeam as jb
-from jaxbeam.core import attention
+from jaxbeam.cache import attention
 
 BEAMS, STEPS = 3, 40
 

@@ -10,7 +10,7 @@ from tests.tables import assert_frequencies
 
 @pytest.mark.parametrize(("vocab", "k"), [(3, 12), (128, 5), (1000, 7), (257, 300)])
 def test_top_k_equals_a_stable_sort(vocab, k):
-    select = jax.jit(topk.top_k, static_argnums=2)
+    select = jax.jit(topk.Scores.top_k, static_argnums=2)
     for seed in range(10):
         rng = np.random.default_rng(seed)
         # Few distinct values, so that ties abound, within blocks and between them.

@@ -6,7 +6,6 @@ import optax
 import pytest
 
 import jaxbeam as jb
-from jaxbeam.core.model import Prefill
 from tests.flax import common
 from tests.flax.common import HEADS, PROMPTS, SETTINGS, VOCAB, WIDTH
 from tests.tables import assert_same

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import pytest
 
 import jaxbeam as jb
-from jaxbeam.core.model import Prefill
 from tests.flax import common
 from tests.flax.common import HEADS, VOCAB, WIDTH
 from tests.tables import assert_same

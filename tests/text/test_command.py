@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import jaxbeam as jb
-from jaxbeam.core.tables import visible
+from jaxbeam.core.display import visible
 from jaxbeam.text import lines
 
 COMMAND = [sys.executable, "-m", "jaxbeam"]

@@ -10,10 +10,23 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxbeam.api.options import checked_model
 from jaxbeam.core import checks, topk
-from jaxbeam.core.model import Model, Output, Prompt, Traits, real_logits
+from jaxbeam.core.model import Model, Output, Tokens, Traits, checked_model, real_logits
 from jaxbeam.core.pytree import static
+
+# Limits and abilities: an ensemble has the least of its members'.
+_LEAST_OF_ALL = (
+    "vocab_size",
+    "max_length",
+    "tokens_per_call",
+    "predicts",
+    "regroupable",
+    "start_id",
+    "source_vocab_size",
+    "masks_source",
+    "pads_source",
+    "bake_weights",
+)
 
 
 class _Ensemble(Model):
@@ -22,31 +35,33 @@ class _Ensemble(Model):
     average_probabilities: bool = static()
     traits: Traits = static()
 
-    def prefill(
-        self, prompt: Prompt, source: Prompt | None, max_length: int
-    ) -> tuple[Output | None, Any]:
-        outputs, caches = zip(
-            *(
-                member.prefill(
-                    prompt, None if member.traits.start_id is None else source, max_length
-                )
-                for member in self.members
-            ),
-            strict=True,
+    def init_cache(self, batch: int, length: int, source: Any) -> tuple[Any, ...]:
+        return tuple(
+            member.init_cache(batch, length, source if member.traits.takes_source else None)
+            for member in self.members
         )
-        return self._mix(outputs) if all(outputs) else None, caches
 
-    def step(self, tokens: Array, cache: Any) -> tuple[Output, Any]:
+    def extend(self, tokens: Array, cache: Any) -> tuple[Output, Any]:
         pairs = zip(self.members, cache, strict=True)
-        outputs, caches = zip(*(member.step(tokens, own) for member, own in pairs), strict=True)
+        outputs, caches = zip(*(member.extend(tokens, own) for member, own in pairs), strict=True)
         return self._mix(outputs), caches
 
-    def cache_axes(self, cache: Any, batch: int) -> Any:
+    def prefill(self, prompt: Tokens, cache: Any) -> tuple[Output | None, Any] | None:
+        pairs = zip(self.members, jax.tree.map(lambda x: x, cache), strict=True)
+        filled: Any = [member.prefill(prompt, own) for member, own in pairs]
+        if not all(filled):
+            return None
+        outputs, caches = zip(*filled, strict=True)
+        return self._mix(outputs) if self.traits.predicts else None, caches
+
+    def cache_axes(self, cache: Any) -> Any:
         return tuple(
-            member.cache_axes(own, batch) for member, own in zip(self.members, cache, strict=True)
+            member.cache_axes(own) for member, own in zip(self.members, cache, strict=True)
         )
 
     def with_shortlist(self, ids: Array) -> Model:
+        if self.average_probabilities:  # Each member's share of a token depends on all its logits.
+            return self
         members = tuple(member.with_shortlist(ids) for member in self.members)
         traits = dataclasses.replace(self.traits, bake_weights=False)
         return self.replace(members=members, traits=traits)
@@ -84,6 +99,9 @@ def ensemble(
     log Σ weight × p. Weights default to 1 / len(models), and a weight of 0 leaves a model out.
     Beside an encoder-decoder model, a language model reads the output alone, from the start token.
     EOS, padding and extras come from the first model that has them.
+
+    Returns:
+        A model like any other.
     """
     members = tuple(map(checked_model, models))
     given = np.ones(len(members)) / max(1, len(members)) if weights is None else weights
@@ -102,17 +120,13 @@ def ensemble(
         raise ValueError(
             f"An ensemble's models must share a start token, got {stated('start_id')}."
         )
+    least: Any = {name: min(stated(name), default=None) for name in _LEAST_OF_ALL}
+    if len(set(stated("tokens_per_call"))) > 1:
+        least["tokens_per_call"] = 1
     traits = Traits(
         eos_id=next(iter(stated("eos_id")), ()),
         pad_id=every[0].pad_id,
-        start_id=min(stated("start_id"), default=None),
-        vocab_size=min(stated("vocab_size"), default=None),
-        input_vocab_size=min(stated("input_vocab_size"), default=None),
-        max_length=min(stated("max_length"), default=None),
-        prefill=min(stated("prefill")),
-        masks_source=all(stated("masks_source")),
-        parallel_steps=all(stated("parallel_steps")),
-        rebatchable=all(stated("rebatchable")),
-        bake_weights=all(stated("bake_weights")),
+        takes_source=any(stated("takes_source")),
+        **least,
     )
     return _Ensemble(members, checked, average_probabilities, traits)

@@ -4,56 +4,76 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxbeam.core import attention
-from jaxbeam.core.arrays import arange, count, highest, repeat, scatter
-from jaxbeam.core.cache import CacheNode
+from jaxbeam.cache import attention
+from jaxbeam.cache.node import CacheNode
+from jaxbeam.core.arrays import arange, count, highest, repeat, resize, scatter
 from jaxbeam.core.pytree import PyTree, static
 
 _CHEAP_SLOTS = 512  # Over a whole batch, this many add only a few percent to a step.
 
 
-def beams_per_pool(num_beams: int, prompt_size: int) -> int:
-    """How many samples share a pool: each attends over it all, but each pool holds the prompt."""
-    fewest = max(8, prompt_size // 16)
-    return next((n for n in range(fewest, num_beams) if num_beams % n == 0), num_beams)
-
-
 class SourceCache(CacheNode):
-    """One layer's keys and values of an encoder's output, stored once per example."""
+    """One layer's keys and values of an encoder's output, stored once per example.
 
-    keys: Array  # [B, G, S, D]
-    values: Array  # [B, G, S, D]
+    Attributes:
+        keys: [B, G, S, D].
+        values: [B, G, S, D].
+    """
+
+    keys: Array
+    values: Array
 
     @classmethod
     def create(cls, keys: Array, values: Array) -> Self:
-        """Stores `keys` and `values` [B, S, G, D]."""
+        """Returns a cache of `keys` and `values` [B, S, G, D]."""
         return cls(keys.swapaxes(1, 2), values.swapaxes(1, 2))
+
+    @property
+    def batch_axis(self) -> int:
+        return self.keys.ndim - 4  # Scanned layers add leading axes.
+
+    def attend(self, queries: Array, visible: Array) -> tuple[Array, Array]:
+        """Attends with scaled `queries` [rows, t, H, D]. `visible` broadcasts to [B, H, K, t, S].
+
+        Returns:
+            The output [rows, t, H, D], and the first head's weights [rows, t, S].
+        """
+        return attention.attend(queries, self.keys, self.values, visible)
 
 
 class Claim(PyTree):
-    """The place of t new tokens per beam. It serves every layer of a step."""
+    """The slots that a step's t new tokens per beam go to. It serves every layer of the step.
 
-    slots: Array  # [B, K × t]; S where the cache was full
-    positions: Array  # [rows, t]
-    distances: Array  # [B, t, S]: how far each slot lies behind each new token
-    visible: Array  # [B, 1, K, t, S]
+    Attributes:
+        slots: [B, K × t]; S where the cache was full.
+        positions: [rows, t]. Each new token's position in its sequence.
+        distances: [B, t, S]. How many positions each slot lies behind each new token.
+        visible: [B, 1, K, t, S]. The slots that each new token attends to.
+    """
+
+    slots: Array
+    positions: Array
+    distances: Array
+    visible: Array
 
 
 class KVCache(CacheNode):
-    """Each example's keys and values, in a pool of S slots that its beams share.
+    """Each example's keys and values, in S slots that its beams share.
 
     A slot is written once. `owned` says which slots make up each beam's past, and only that table
     is reordered. A slot that no beam owns any more, because its branch died or it left the
-    attention window, is used again. Beams soon agree on all but their last tokens, so the pool
+    attention window, is used again. Beams soon agree on all but their last tokens, so the cache
     stays near the length of one sequence, and the search grows it only when it fills.
 
-    Samples agree on nothing but the prompt. So many samples are split among several `pools`, and
-    the cache and its claims then count each pool as an example.
+    Samples agree on nothing but the prompt. So many samples are split into `partitions`, each
+    with slots of its own, and the cache and its claims then count a partition as an example.
 
     In a step, call `claim` once and then `attend` for each layer.
     """
+
+    mixes_lengths = True
 
     keys: tuple[Array, ...]  # per layer, [B, G, S, D]
     values: tuple[Array, ...]
@@ -62,7 +82,8 @@ class KVCache(CacheNode):
     lengths: Array  # [B]
     window: int | None = static(default=None)
     most_slots: int = static(default=0)
-    pools: int = static(default=1)  # per example
+    partitions: int = static(default=1)  # per example
+    spare_beams: int = static(default=0)  # per example, so that its partitions are equally large
 
     @classmethod
     def create(
@@ -78,7 +99,8 @@ class KVCache(CacheNode):
     ) -> Self:
         """Returns an empty cache with room for a prompt of `length` tokens.
 
-        With a `window`, a token attends to that many positions, its own included.
+        `heads` counts the key heads, and `depth` is the size of one. With a `window`, a token
+        attends to that many positions, its own included.
         """
         empty = (jnp.zeros((batch, heads, length, depth), dtype),) * layers
         owned = jnp.zeros((batch, 1, length), jnp.bool_)
@@ -86,7 +108,7 @@ class KVCache(CacheNode):
         return cls(empty, empty, owned, positions, jnp.zeros(batch, jnp.int32), window)
 
     def claim(self, steps: int) -> tuple[Claim, Self]:
-        """Takes free slots for `steps` new tokens per beam."""
+        """Returns free slots for `steps` new tokens per beam, and the cache that owns them."""
         batch, beams, size = self.owned.shape
         owned = self._within_window()
         free, slots = highest((~owned.any(1)).astype(jnp.float32), beams * steps)
@@ -98,7 +120,7 @@ class KVCache(CacheNode):
         distances = new_positions[:, :, None] - positions[:, None]
         in_reach = (distances >= 0) & (distances < (self.window or 2**31 - 1))
         visible = (owned[:, :, None] & in_reach[:, None])[:, None]
-        claim = Claim(slots, repeat(new_positions, beams), distances, visible)
+        claim = Claim(slots, self._without_spares(repeat(new_positions, beams)), distances, visible)
         return claim, self.replace(owned=owned, positions=positions, lengths=self.lengths + steps)
 
     def attend(
@@ -111,8 +133,17 @@ class KVCache(CacheNode):
         layer: int = 0,
         bias: Array | None = None,
     ) -> tuple[Array, Self]:
-        """Stores `keys` and `values` [rows, t, G, D], and attends with scaled `queries`."""
+        """Stores `keys` and `values` [rows, t, G, D], and attends with scaled `queries`.
+
+        Returns:
+            The output [rows, t, H, D], and the new cache.
+        """
         batch, _, size = self.owned.shape
+        # Other beams multiply these values by 0, which does not hide a NaN. They mask keys
+        # outright, so a NaN moves there, and reaches only the beams that own it.
+        sound = jnp.isfinite(values)
+        keys, values = jnp.where(sound, keys, jnp.nan), jnp.where(sound, values, 0)
+        queries, keys, values = map(self._with_spares, (queries, keys, values))
 
         def write(layers: tuple[Array, ...], new: Array) -> tuple[Array, ...]:
             new = new.reshape(batch, -1, *new.shape[2:]).swapaxes(1, 2).astype(layers[layer].dtype)
@@ -127,8 +158,9 @@ class KVCache(CacheNode):
         # An overflow must not pass for a result.
         overflow = (claim.slots == size).reshape(*queries.shape[:2], 1, 1)
         queries = jnp.where(overflow, jnp.nan, queries)
-        pool = cache.keys[layer], cache.values[layer]
-        return attention.attend(queries, *pool, claim.visible, bias)[0], cache
+        stored = cache.keys[layer], cache.values[layer]
+        output, _ = attention.attend(queries, *stored, claim.visible, bias)
+        return self._without_spares(output), cache
 
     def indirection(self, length: int) -> Array:
         """Returns [B, K, length]: the slot that holds each position of each beam, or -1."""
@@ -138,8 +170,12 @@ class KVCache(CacheNode):
 
     # Axes are counted from the end below, because scanned layers add leading ones.
 
+    @property
+    def batch_axis(self) -> int:
+        return self.lengths.ndim - 1
+
     def truncate(self, lengths: Array) -> Self:
-        """Forgets all but the first `lengths` [B] tokens, such as a prompt's padding."""
+        """Returns the cache with only its first `lengths` [B] tokens, as after a padded prompt."""
         lengths = jnp.broadcast_to(lengths, self.lengths.shape)
         kept = self.positions < lengths[..., None]
         return self.replace(owned=self.owned & kept[..., None, :], lengths=lengths)
@@ -148,6 +184,9 @@ class KVCache(CacheNode):
         """Returns a cache of the same kind that is empty, with room for `length` tokens."""
         return jax.tree.map(jnp.zeros_like, self._with_slots(length))
 
+    def reserve(self, tokens: int) -> Self:
+        return self._with_slots(max(tokens, self.owned.shape[-1]))
+
     def expand(self, num_beams: int, steps: int) -> Self:
         size = self.owned.shape[-1]
         owned = repeat(self.owned, num_beams, self.owned.ndim - 2)
@@ -155,10 +194,13 @@ class KVCache(CacheNode):
         return self.replace(owned=owned, most_slots=size + num_beams * steps)._resize(size + spare)
 
     def expand_apart(self, num_beams: int, steps: int) -> Self:
-        beams = beams_per_pool(num_beams, self.owned.shape[-1])
-        pools, batch_axis = num_beams // beams, self.lengths.ndim - 1
-        split = jax.tree.map(lambda x: repeat(x, pools, batch_axis), self)
-        return split.replace(pools=pools).expand(beams, steps)
+        # Each sample attends over its whole partition, but each partition stores the prompt.
+        partitions = max(1, num_beams // max(8, self.owned.shape[-1] // 16))
+        beams = -(-num_beams // partitions)
+        partitions = -(-num_beams // beams)
+        split = jax.tree.map(lambda x: repeat(x, partitions, self.batch_axis), self)
+        split = split.replace(partitions=partitions, spare_beams=partitions * beams - num_beams)
+        return split.expand(beams, steps)
 
     def reorder(self, parents: Array) -> Self:
         index = parents.reshape((1,) * (self.owned.ndim - 3) + (*parents.shape, 1))
@@ -167,7 +209,7 @@ class KVCache(CacheNode):
     def has_room(self) -> Array:
         batch, beams, _ = self.owned.shape[-3:]
         enough = count(~self._within_window().any(-2)) >= beams
-        return enough.reshape(-1, batch // self.pools, self.pools).all((0, 2))
+        return enough.reshape(-1, batch // self.partitions, self.partitions).all((0, 2))
 
     def can_grow(self) -> bool:
         return self.window is None and self.owned.shape[-1] < self.most_slots
@@ -175,6 +217,18 @@ class KVCache(CacheNode):
     def grow(self, factor: float) -> Self:
         batch, _, size = self.owned.shape[-3:]
         return self._resize(max(int(factor * size), _CHEAP_SLOTS // batch))
+
+    def _with_spares(self, x: Array) -> Array:
+        return self._resize_rows(x, self.partitions * self.owned.shape[-2])
+
+    def _without_spares(self, x: Array) -> Array:
+        return self._resize_rows(x, self.partitions * self.owned.shape[-2] - self.spare_beams)
+
+    def _resize_rows(self, x: Array, rows_each: int) -> Array:
+        if not self.spare_beams:
+            return x
+        by_example = x.reshape(self.owned.shape[-3] // self.partitions, -1, *x.shape[1:])
+        return resize(by_example, rows_each, axis=1).reshape(-1, *x.shape[1:])
 
     def _within_window(self) -> Array:
         """Returns `owned` without the slots that the next token can no longer see."""
@@ -187,11 +241,6 @@ class KVCache(CacheNode):
         return self._with_slots(self.most_slots if size * 1.5 > self.most_slots else size)
 
     def _with_slots(self, size: int) -> Self:
-        def pad(x: Array, axis: int) -> Array:
-            widths = [(0, 0, 0)] * x.ndim
-            widths[axis] = (0, size - x.shape[axis], 0)
-            return lax.pad(x, jnp.zeros((), x.dtype), widths)
-
-        keys, values = jax.tree.map(lambda x: pad(x, -2), (self.keys, self.values))
-        owned, positions = pad(self.owned, -1), pad(self.positions, -1)
+        keys, values = jax.tree.map(lambda x: resize(x, size, -2), (self.keys, self.values))
+        owned, positions = resize(self.owned, size), resize(self.positions, size)
         return self.replace(keys=keys, values=values, owned=owned, positions=positions)

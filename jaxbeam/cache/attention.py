@@ -27,19 +27,19 @@ def attend(
     Returns:
         The output [rows, t, H, D], and the first head's weights, [rows, t, S].
     """
-    rows, steps, heads, depth = queries.shape
+    rows, steps, heads, head_dim = queries.shape
     if steps > _MOST_QUERIES:
         return _attend_in_pieces(queries, keys, values, visible, bias)
     batch, groups, slots, _ = keys.shape
-    by_head = queries.reshape(batch, -1, heads, depth).swapaxes(1, 2)
-    scores = product("bgqd,bgsd->bgqs", by_head.reshape(batch, groups, -1, depth), keys)
+    by_head = queries.reshape(batch, -1, heads, head_dim).swapaxes(1, 2)
+    scores = product("bgqd,bgsd->bgqs", by_head.reshape(batch, groups, -1, head_dim), keys)
     scores = scores.reshape(batch, heads, -1, steps, slots)
     if bias is not None:
         scores += bias.astype(jnp.float32)
     # Finite, so that a padding position that sees nothing gives no NaN.
     weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(jnp.float32).min))
     mixed = product("bgqs,bgsd->bgqd", weights.reshape(batch, groups, -1, slots), values)
-    output = mixed.reshape(batch, heads, -1, depth).swapaxes(1, 2).reshape(queries.shape)
+    output = mixed.reshape(batch, heads, -1, head_dim).swapaxes(1, 2).reshape(queries.shape)
     return output.astype(queries.dtype), weights[:, 0].reshape(rows, steps, slots)
 
 
@@ -52,9 +52,9 @@ def rotate(x: Array, positions: Array, frequencies: np.ndarray) -> Array:
     return turned.astype(x.dtype)
 
 
-def rotary_frequencies(depth: int, base: float) -> np.ndarray:
-    """Returns the [depth / 2] angular frequencies of rotary positions."""
-    return 1 / np.float32(base) ** (np.arange(0, depth, 2, dtype=np.float32) / depth)
+def rotary_frequencies(head_dim: int, base: float) -> np.ndarray:
+    """Returns the [head_dim / 2] angular frequencies of rotary positions."""
+    return 1 / np.float32(base) ** (np.arange(0, head_dim, 2, dtype=np.float32) / head_dim)
 
 
 @functools.partial(jax.jit, static_argnums=0)

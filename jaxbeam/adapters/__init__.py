@@ -1,0 +1,1 @@
+"""Makes models of functions and of other models."""

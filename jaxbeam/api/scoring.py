@@ -1,0 +1,114 @@
+"""`score`: the log-probabilities of given outputs."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxbeam.api.arguments import read_eos_ids
+from jaxbeam.api.inputs import read_inputs, read_tokens
+from jaxbeam.api.options import EosIds, IdLists
+from jaxbeam.core import checks
+from jaxbeam.core.arrays import array_module, resize
+from jaxbeam.core.model import Model, Tokens, checked_model
+from jaxbeam.core.result import Result, Status
+from jaxbeam.engine import sizing
+from jaxbeam.engine.call import exact_sizes, resized
+from jaxbeam.engine.compilation import Compiled, is_transformed
+from jaxbeam.engine.sharding import is_local, with_automatic_axes
+from jaxbeam.engine.traced import Finished
+from jaxbeam.search import teacher_forcing
+from jaxbeam.search.state import Sizes
+
+_Examples = tuple[Tokens, Any, Tokens, Array]  # prompts, sources, continuations and EOS ids
+
+
+def score(
+    model: Model,
+    prompt: IdLists,
+    continuation: IdLists,
+    *,
+    source: Any = None,
+    prompt_mask: ArrayLike | None = None,
+    source_mask: ArrayLike | None = None,
+    continuation_mask: ArrayLike | None = None,
+    eos_id: EosIds | None = None,
+    pad_id: int | None = None,
+) -> Result:
+    """Scores one continuation of each prompt. The keywords are as in `Options`.
+
+    Add the EOS to a continuation to score it too. A model that has a `prefill` reads the
+    continuation in one pass.
+
+    Returns:
+        A `Result` with N = 1, whose `scores` are the total log-probabilities.
+
+    Example:
+        >>> chances = jnp.array([[1.0, 0.0, 0.0], [0.1, 0.2, 0.7], [0.6, 0.3, 0.1]])
+        >>> model = jb.from_closure(lambda ids, _: (jnp.log(chances)[ids[:, 0]], {}), {})
+        >>> print(f"{jnp.exp(jb.score(model, [[1]], [[2, 0]]).scores[0, 0]):.2f}")
+        0.42
+    """
+    traits = checked_model(model).traits
+    target = read_tokens("continuation", continuation, continuation_mask)
+    batch, size = target.ids.shape
+    if not size or batch != len(prompt):  # type: ignore[arg-type]
+        raise ValueError(
+            f"continuation needs a sequence for each of {len(prompt)} prompts, not all empty; "  # type: ignore[arg-type]
+            f"got {batch}."
+        )
+    lengths = checks.known(target.lengths)
+    own, source = read_inputs(
+        traits, prompt, prompt_mask, source, source_mask, size if lengths is None else lengths
+    )
+    eos_ids = read_eos_ids(traits.eos_id if eos_id is None else eos_id)
+    checks.Bounds(batch, None, size).check_rows("eos_id", eos_ids, ndim=1)
+    eos_ids = array_module(eos_ids).broadcast_to(eos_ids, (batch, eos_ids.shape[-1]))
+    padding = checks.integers("pad_id", traits.pad_id if pad_id is None else pad_id, -(2**31))
+
+    examples, sizes, finished = (own, source, target, eos_ids), exact_sizes(own, source, size), None
+    if not is_transformed() and is_local((model, examples)):
+        # A model may take no more positions than the call needs, and not have said so. Any other
+        # fault is raised again below.
+        with contextlib.suppress(Exception):
+            finished = _score_padded(model, examples, padding, sizes)
+    finished = finished or _score(model, examples, padding, sizes)
+    checks.ids_below("continuation", target.ids, finished.vocab_size)
+    return finished.result
+
+
+def _score_padded(
+    model: Model, examples: _Examples, pad_id: Array, given: Sizes
+) -> Finished | None:
+    """Scores at round sizes, which similar calls share. Returns None if that gives only NaN."""
+    sizes, batch = sizing.round_sizes(given, model.traits), len(examples[-1])
+    rows = np.arange(batch)
+    if model.traits.regroupable:
+        rows = np.resize(rows, sizing.Places(model, sizes.output, None).for_examples(batch))
+    prompt, source, target, eos_ids = jax.tree.map(lambda x: np.asarray(x)[rows], examples)
+    prompt, source, target = (
+        x.replace(ids=resize(x.ids, width)) if isinstance(x, Tokens) else x
+        for x, width in zip((prompt, source, target), sizes, strict=False)
+    )
+    finished = _score(model, (prompt, source, target, eos_ids), pad_id, sizes)
+    result = jax.tree.map(lambda x: np.asarray(x)[:batch], finished.result)
+    if (result.status == Status.NAN).any():
+        return None
+    return finished.replace(result=jax.device_put(resized(result, given)))
+
+
+@Compiled
+def _score(model: Model, examples: _Examples, pad_id: Array, sizes: Sizes) -> Finished:
+    def force(model: Model, examples: _Examples, pad_id: Array) -> Finished:
+        prompt, source, target, eos_ids = examples
+        scored = teacher_forcing.force(model, prompt, source, target, sizes)
+        return Finished(
+            teacher_forcing.as_result(scored, target, eos_ids, pad_id), scored.vocab_size
+        )
+
+    return with_automatic_axes(force, model, examples, pad_id, batch_like=examples)

@@ -1,0 +1,1 @@
+"""How a model's state follows its beams, and attention over keys that never move."""

@@ -1,0 +1,104 @@
+"""What the search and the engine ask of a cache."""
+
+import enum
+from typing import Any, ClassVar, Self
+
+import jax
+from jax import Array
+
+from jaxbeam.core.arrays import put_places, repeat, take_places
+from jaxbeam.core.pytree import PyTree
+
+
+class _Marker(enum.Enum):
+    SHARED = "shared"
+
+
+SHARED = _Marker.SHARED
+"""In `cache_axes`: a leaf [B, ...] that an example's beams share. Never tiled or reordered."""
+
+
+class CacheNode(PyTree):
+    """A part of a cache that follows its beams in its own way. By default, beams share it.
+
+    Every method has a default. Those of `take` and `insert` need each leaf to have the same number
+    of rows for every example, along `batch_axis`.
+    """
+
+    mixes_lengths: ClassVar[bool] = False
+    """`insert` may pad a smaller node with zeros, such as one made from a narrower source."""
+
+    @property
+    def batch_axis(self) -> int:
+        """Returns the axis along which every leaf holds its examples."""
+        return 0
+
+    def reserve(self, tokens: int) -> Self:
+        """Returns the node with room for a prompt of this many tokens."""
+        return self
+
+    def expand(self, num_beams: int, steps: int) -> Self:
+        """Returns the state of B examples as that of B × K beams, for at most `steps` steps."""
+        return self
+
+    def expand_apart(self, num_beams: int, steps: int) -> Self:
+        """Returns what `expand` does, for beams that will never be reordered, such as samples."""
+        return self.expand(num_beams, steps)
+
+    def reorder(self, parents: Array) -> Self:
+        """Returns the node in which each beam continues the beam `parents` [B, K]."""
+        return self
+
+    def take(self, places: Array, batch: int) -> Self:
+        """Returns a node of the examples at `places` [M], out of this node's `batch`."""
+        return jax.tree.map(lambda x: take_places(x, places, batch, self.batch_axis), self)
+
+    def insert(self, places: Array, other: Self, batch: int) -> Self:
+        """Returns the node with the examples of `other` at `places` [M].
+
+        A place past `batch` is skipped. `other` is new, so it is smaller if this node has grown.
+        """
+        while not self.mixes_lengths and other.can_grow() and self._room() != other._room():
+            other = other.grow(2)  # as the engine has grown this one
+        if not self.mixes_lengths and self._room() != other._room():
+            raise ValueError(
+                f"{type(self).__name__} has leaves {self._room()} for running examples, but "
+                f"{other._room()} for new ones. Define its insert method."
+            )
+        leaves, structure = jax.tree.flatten(self)
+        pairs = zip(leaves, jax.tree.leaves(other), strict=True)
+        written = [put_places(old, places, new, batch, self.batch_axis) for old, new in pairs]
+        return jax.tree.unflatten(structure, written)
+
+    def is_per_example(self) -> bool:
+        """Returns false if the examples share some state, such as one index for all rows."""
+        return all(x.ndim > self.batch_axis for x in jax.tree.leaves(self))
+
+    def can_grow(self) -> bool:
+        """Returns whether the node may run out of room, taking one token at a time."""
+        return False
+
+    def has_room(self) -> Array | bool:
+        """Returns whether each example [B] can take another step before the node must grow."""
+        return True
+
+    def grow(self, factor: float) -> Self:
+        """Returns the same content with about `factor` times the room, or all it could need."""
+        return self
+
+    def _room(self) -> list[tuple[int, ...]]:
+        return [x.shape[self.batch_axis + 1 :] for x in jax.tree.leaves(self)]
+
+
+class PerRow(CacheNode):
+    """Inputs that are the same for an example's beams: tiled once, and never reordered."""
+
+    value: Any
+
+    def expand(self, num_beams: int, steps: int) -> Self:
+        return jax.tree.map(lambda x: repeat(x, num_beams), self)
+
+
+def is_node(value: Any) -> bool:
+    """The `is_leaf` that stops at cache nodes."""
+    return isinstance(value, CacheNode)

@@ -1,0 +1,1 @@
+"""Runs searches: compiles the loop's parts, and schedules examples between their calls."""

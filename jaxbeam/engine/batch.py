@@ -1,0 +1,298 @@
+"""Examples that run in one program. Each has a place, which is given away as soon as it ends."""
+
+import itertools
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbeam.core.result import Result
+from jaxbeam.engine import callback, programs
+from jaxbeam.engine.baking import Baked
+from jaxbeam.engine.compilation import Compiled, loop_mode
+from jaxbeam.engine.job import Job
+from jaxbeam.engine.sharding import is_local
+from jaxbeam.engine.tracing import Traces
+from jaxbeam.search.loop import NO_PAUSE
+from jaxbeam.search.state import Request, Sizes, State
+
+Examples = list[tuple[Job, np.ndarray]]
+"""Some rows of each of some jobs."""
+
+_VACANT = -1
+_JOBS_IN_SIGHT = 2048
+
+
+class Batch:
+    """A paused search on the device, and whose example is in each of its places.
+
+    Methods take the `queue` of waiting jobs of this batch's kind, oldest first. The batch is sized
+    for the first example in it, and for those behind it that cost about as much.
+    """
+
+    def __init__(self, queue: Collection[Job], traces: Callable[[], Traces]) -> None:
+        first = next(iter(queue))
+        self._model, self._search, self._places = first.model(), first.search, first.places
+        self._traces, self._loop, self._mesh = traces, first.call.loop, first.mesh
+        self._is_pinned = first.is_pinned
+
+        # Every place is as wide as the widest example, so much shorter ones get another batch.
+        cost = first.costs(first.waiting[0])
+        is_whole = first.is_pinned or (
+            not first.needs_queue and self._places.are_few(first.call.batch)
+        )
+        self._min_cost = 0 if is_whole else cost // 2
+        similar = [
+            (job, job.waiting[job.costs(job.waiting) > self._min_cost])
+            for job in itertools.islice(queue, _JOBS_IN_SIGHT)
+            if self._min_cost < job.costs(job.waiting[0]) < 2 * cost
+        ]
+        self._sizes = _widest(similar)
+        self._capacity = min(job.capacity(rows) for job, rows in similar)
+        if first.is_pinned:
+            self._capacity = first.call.batch
+
+        self._state: Any = None
+        self._owners, self._rows = np.zeros((2, 0), int)  # a job's name and its row, by place
+        self._jobs: dict[int, Job] = {}
+        self._has_queued, self._bakes = False, self._model.traits.bake_weights
+
+    @property
+    def jobs(self) -> list[Job]:
+        """The jobs that have an example here."""
+        return list(self._jobs.values())
+
+    @property
+    def vocab_size(self) -> int:
+        return self._state.vocab_size
+
+    def trace(self, queue: Collection[Job], with_loop: bool) -> State:
+        """Traces what `admit` would run first, and returns the shapes of the state."""
+        examples, _, group = self._opening(queue)
+        with self._mesh():
+            arguments = (self._model, self._search, self._request(examples, group), self._sizes)
+            state = programs.start.shapes(*arguments, traces=self._traces())
+            if with_loop:
+                controls = (np.zeros(group, bool), _pause(1, 1))
+                programs.run.shapes(*arguments[:2], state, *controls, traces=self._traces())
+        return state
+
+    def accepts(self, job: Job) -> bool:
+        """Says whether the first waiting example of `job` belongs in this batch, now or later."""
+        can_refill = not self._is_pinned and self._state.cache.is_per_example()
+        return can_refill and len(self._fitting(job, 1)) > 0
+
+    def admit(self, queue: Collection[Job]) -> Examples:
+        """Starts one group of waiting examples, if there is room. Returns those that it started."""
+        if self._state is None:
+            examples, size, group = self._opening(queue)
+            self._state = self._start(examples, group)
+            self._owners, self._rows = np.full((2, group), _VACANT)
+            self._seat(examples, np.arange(group))
+            if size > group:
+                self._resize(size)
+                self._has_queued = True
+                if self._state.cache.can_grow():  # Some example will need it: skip a compile.
+                    self._state = self._call(programs.grow, self._state)
+            return examples
+
+        waiting, size = _count(self._waiting(queue, self._capacity)), len(self._owners)
+        if self._running + waiting > size and size < self._capacity:
+            wanted = max(2 * size, self._places.for_examples(self._running + waiting))
+            self._resize(min(wanted, self._capacity))
+        vacant, group = np.flatnonzero(self._owners == _VACANT), self._group
+        if len(vacant) < min(group, waiting):
+            return []
+        examples = self._waiting(queue, group)
+        places = np.full(group, len(self._owners), np.int32)  # Rows of padding go nowhere.
+        places[: _count(examples)] = vacant[: _count(examples)]
+        self._state = self._call(programs.insert, self._state, places, self._start(examples, group))
+        self._seat(examples, places)
+        self._has_queued = True
+        return examples
+
+    def drop(self, job: Job) -> None:
+        """Frees the places of `job`."""
+        self._owners[self._owners == job.name] = _VACANT
+        self._jobs.pop(job.name, None)
+
+    def step(
+        self, is_awaited: bool, streams: bool, errors: list[Exception]
+    ) -> list[tuple[Job, np.ndarray, Result]]:
+        """Takes one step if it `streams`, and otherwise steps until it should be rearranged.
+
+        Args:
+            is_awaited: Examples are waiting for a place here.
+            streams: Whether to keep each job's `settled` tokens up to date.
+            errors: What callbacks raise is added to this.
+
+        Returns:
+            The examples that have ended, with their results.
+        """
+        fewer = self._places.fewer(len(self._owners), self._has_queued)
+        while not (is_awaited or self._is_pinned) and self._running <= fewer:
+            self._resize(fewer)
+            # The few steps that are left would not repay another copy of the weights.
+            self._has_queued, self._bakes = True, self._bakes and streams
+            fewer = self._places.fewer(fewer, has_queued=True)
+
+        listens = any(job.callback for job in self._jobs.values())
+        if listens:
+            self._tell_callbacks(errors)  # of a step that `start` has taken
+        pause_at = len(self._owners) - self._group if is_awaited else fewer * (not self._is_pinned)
+        done = self._run(*((1, 1) if streams or listens else (NO_PAUSE, pause_at + 1)))
+        if listens:
+            done = self._tell_callbacks(errors)
+        if streams:
+            self._settle(~done)
+        return self._collect(done, streams) if (done & (self._owners != _VACANT)).any() else []
+
+    @property
+    def _running(self) -> int:
+        return int((self._owners != _VACANT).sum())
+
+    @property
+    def _group(self) -> int:
+        return self._places.per_refill(len(self._owners))
+
+    def _fitting(self, job: Job, most: int) -> np.ndarray:
+        """Returns the first waiting rows of `job`, as far as they belong here."""
+        rows = job.waiting[:most]
+        rows = rows[job.costs(rows) > self._min_cost]
+        fits = len(rows) and all(map(int.__le__, job.sizes(rows), self._sizes))
+        return rows if fits else rows[:0]
+
+    def _waiting(self, queue: Collection[Job], most: int) -> Examples:
+        """Returns up to `most` examples from the front of the queue that belong here."""
+        examples = []
+        for job in itertools.islice(queue, _JOBS_IN_SIGHT):
+            if len(rows := self._fitting(job, most)):
+                examples.append((job, rows))
+            if not (most := most - len(rows)):
+                break
+        return examples
+
+    def _opening(self, queue: Collection[Job]) -> tuple[Examples, int, int]:
+        """Returns the first examples, how many places to have, and how many rows start together."""
+        examples = self._waiting(queue, self._capacity + 1)
+        if _count(examples) > self._capacity and next(iter(queue)).can_refill:
+            group = self._places.per_refill(self._capacity)
+            return self._waiting(queue, group), self._capacity, group
+        size = min(self._places.for_examples(_count(examples)), self._capacity)
+        return self._waiting(queue, size), size, size
+
+    def _request(self, examples: Examples, group: int) -> Request:
+        """Joins the examples, and repeats the first as padding to make `group` rows."""
+        sizes = self._sizes
+        if self._state is not None:  # The first group has set the state's widths.
+            own = _widest(examples)
+            source = own.source if self._state.cache.mixes_lengths else sizes.source
+            sizes = sizes._replace(prompt=own.prompt, source=source)
+        parts = [job.request(rows, sizes) for job, rows in examples]
+        if padding := group - _count(examples):
+            job, rows = examples[0]
+            spare = job.request(rows[:1].repeat(padding), sizes)
+            parts.append(spare.replace(example=np.full(padding, _VACANT, np.int32)))
+        return parts[0] if len(parts) == 1 else jax.tree.map(lambda *x: np.concatenate(x), *parts)
+
+    def _start(self, examples: Examples, group: int) -> State:
+        request = self._request(examples, group)
+        return self._call(programs.start, self._model, self._search, request, self._sizes)
+
+    def _seat(self, examples: Examples, places: np.ndarray) -> None:
+        for job, rows in examples:
+            own, places = places[: len(rows)], places[len(rows) :]
+            self._owners[own], self._rows[own], self._jobs[job.name] = job.name, rows, job
+
+    def _resize(self, size: int) -> None:
+        kept = np.argsort(self._owners == _VACANT, kind="stable")[:size]
+        places = np.resize(kept, size).astype(np.int32)
+        self._state = self._call(programs.take, self._state, places)
+        self._owners, self._rows = self._owners[places], self._rows[places]
+        self._owners[len(kept) :] = _VACANT
+
+    def _run(self, max_steps: int, min_active: int) -> np.ndarray:
+        """Runs the loop, and grows the cache if that stopped it. Returns which places are done."""
+        bakes = self._bakes and self._loop == "lax" and is_local(self._model)
+        program, model = (
+            (programs.run_baked, Baked(self._model)) if bakes else (programs.run, self._model)
+        )
+        arguments = (
+            self._search,
+            self._state,
+            self._owners == _VACANT,
+            _pause(max_steps, min_active),
+        )
+        self._state, done, is_full = self._call(program, model, *arguments)
+        if np.asarray(is_full):
+            self._state = self._call(programs.grow, self._state)
+        return np.asarray(done)
+
+    def _tell_callbacks(self, errors: list[Exception]) -> np.ndarray:
+        """Tells of each step not yet told, stops where asked, and returns which places are done."""
+        state = self._state
+        beams, step, done = jax.tree.map(np.array, (state.beams, state.step, state.done))
+        stop = np.zeros(len(done), bool)
+        for place in np.flatnonzero(self._owners != _VACANT).tolist():
+            job, row = self._jobs.get(self._owners[place]), int(self._rows[place])
+            if job is None or job.callback is None or step[place] <= job.told[row]:
+                if job is not None and step[place] == job.stopped_at.get(row):
+                    stop[place] = True
+                continue
+            job.told[row], example = step[place], job.name if job.is_shared else row
+            try:
+                stop[place] = callback.tell(job.callback, example, place, beams, step, done)
+            except Exception as error:
+                stop[place] = True
+                errors.append(error)
+            if stop[place]:
+                job.stopped_at[row] = step[place]
+        if not stop.any():
+            return done
+        halted = self._call(programs.halt, self._search, state.without_cache(), stop)
+        self._state = halted.replace(cache=state.cache)
+        return done | stop
+
+    def _settle(self, running: np.ndarray) -> None:
+        tokens = self._call(programs.settled, self._search, self._state.without_cache())
+        ids, lengths = np.asarray(tokens.ids), np.asarray(tokens.lengths)
+        for job, places in self._by_job(running):
+            for place, row in zip(places.tolist(), self._rows[places].tolist(), strict=True):
+                if lengths[place] > len(job.settled[row]):
+                    job.settled[row] = ids[place, : lengths[place]].tolist()
+
+    def _collect(self, done: np.ndarray, streams: bool) -> list[tuple[Job, np.ndarray, Result]]:
+        streamed = np.zeros(len(done), bool)
+        for job, places in self._by_job(done & streams):
+            streamed[places] = [bool(job.settled[row]) for row in self._rows[places]]
+        result = self._call(programs.finish, self._search, self._state.without_cache(), streamed)
+        result, ended = jax.tree.map(np.asarray, result), []
+        for job, places in list(self._by_job(done)):
+            ended.append(
+                (job, self._rows[places], jax.tree.map(lambda x, at=places: x[at], result))
+            )
+            self._owners[places] = _VACANT
+            if job.name not in self._owners:
+                del self._jobs[job.name]
+        return ended
+
+    def _by_job(self, chosen: np.ndarray) -> Iterator[tuple[Job, np.ndarray]]:
+        for name in set(self._owners[chosen].tolist()) - {_VACANT}:
+            yield self._jobs[name], np.flatnonzero(chosen & (self._owners == name))
+
+    def _call(self, program: Compiled[Any], *args: Any) -> Any:
+        with loop_mode(self._loop), self._mesh():
+            return program(*args, traces=self._traces())
+
+
+def _count(examples: Examples) -> int:
+    return sum(len(rows) for _, rows in examples)
+
+
+def _widest(examples: Examples) -> Sizes:
+    return Sizes(*map(max, zip(*(job.sizes(rows) for job, rows in examples), strict=True)))
+
+
+def _pause(max_steps: int, min_active: int) -> np.ndarray:
+    return np.array([max_steps, min_active], np.int32)

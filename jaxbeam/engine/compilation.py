@@ -1,0 +1,132 @@
+"""`jax.jit` for the loop's parts: it never runs a stale program, and lets old programs go."""
+
+import collections
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Generic, TypeVar
+
+import jax
+from jax.extend import core
+
+from jaxbeam.core.arrays import as_arrays
+from jaxbeam.core.functions import Opaque, is_opaque
+from jaxbeam.engine.tracing import Signature, Trace, Traces
+
+Out = TypeVar("Out")
+_Use = tuple[int, Signature]  # Which of the arguments' functions a program calls, and on what.
+_Tracer = Callable[[_Use], Trace]
+
+_MOST_VARIANTS = 8
+# Programs reach their callers' functions through this, and so never keep one alive.
+_tracer: contextvars.ContextVar[_Tracer] = contextvars.ContextVar("tracer")
+
+
+class Compiled(Generic[Out]):
+    """A function that is compiled for each form of its arguments, keeping the latest few.
+
+    Arguments may hold `Opaque` functions. Those are traced again on each call, unless they are in
+    the given `traces`. A program is reused only if they still compute what it was compiled for.
+    """
+
+    def __init__(
+        self, fn: Callable[..., Out], donate: tuple[int, ...] = (), keep: int = 32
+    ) -> None:
+        self._fn, self._donate = fn, donate
+        self._variants: Callable[[Hashable], collections.deque[_Program]] = functools.lru_cache(
+            keep
+        )(lambda form: collections.deque(maxlen=_MOST_VARIANTS))
+
+    def __call__(self, *args: Any, traces: Traces | None = None) -> Out:
+        if jax.config.values["jax_disable_jit"]:
+            return self._fn(*as_arrays(args))
+        if is_transformed() and any(map(is_opaque, jax.tree.leaves(args, is_leaf=is_opaque))):
+            # What the functions capture may be traced, and must not outlive this call.
+            return jax.jit(lambda *args: self._fn(*args))(*args)
+        with self._program(args, traces) as (program, inputs):
+            return program.jitted(*inputs)
+
+    def shapes(self, *args: Any, traces: Traces | None = None) -> Out:
+        """Traces the call without compiling it, and returns the shapes of its outputs."""
+        with self._program(args, traces) as (program, inputs):
+            if program.shapes is None:
+                program.shapes = program.jitted.eval_shape(*inputs)
+            return program.shapes
+
+    @contextlib.contextmanager
+    def _program(self, args: Any, traces: Traces | None) -> Iterator[tuple["_Program", Any]]:
+        """Yields the program for `args`, and its inputs."""
+        flat = [jax.tree.flatten(arg, is_leaf=is_opaque) for arg in args]
+        structures = tuple(structure for _, structure in flat)
+        functions = [x.fn for leaves, _ in flat for x in leaves if is_opaque(x)]
+        arrays = [[None if is_opaque(x) else x for x in leaves] for leaves, _ in flat]
+        types = tuple(x if x is None else jax.typeof(x) for leaves in arrays for x in leaves)
+        variants, known = self._variants((structures, types)), traces or Traces()
+
+        def trace(use: _Use) -> Trace:
+            return known.get(functions[use[0]], use[1])
+
+        token = _tracer.set(trace)
+        try:
+            program = next((program for program in list(variants) if program.fits(trace)), None)
+            if program is None:
+                program = _Program(self._fn, structures, self._donate)
+                if functions:
+                    program.find_uses(arrays)
+                variants.appendleft(program)
+            yield program, (program.constants(trace), *arrays)
+        finally:
+            _tracer.reset(token)
+
+
+class _Program:
+    """One `jit`, and the fingerprint of each use that it makes of a function."""
+
+    def __init__(self, fn: Callable[..., Any], structures: Any, donate: tuple[int, ...]) -> None:
+        uses: dict[_Use, Hashable] = {}
+
+        def on_leaves(constants: dict[int, list[Any]], *arrays: list[Any]) -> Any:
+            def replay(index: int, *args: Any, **kwargs: Any) -> Any:
+                signature, inputs = Signature.of(args, kwargs)
+                trace = _tracer.get()((index, signature))
+                uses.setdefault((index, signature), trace.fingerprint)
+                number = list(uses).index((index, signature))
+                return trace(constants.get(number, trace.constants), inputs)
+
+            stand_ins = (Opaque(functools.partial(replay, index)) for index in range(2**31))
+            leaves = [[next(stand_ins) if x is None else x for x in part] for part in arrays]
+            return fn(*map(jax.tree.unflatten, structures, leaves))
+
+        on_leaves.__name__ = fn.__name__
+        self.jitted: Any = jax.jit(on_leaves, donate_argnums=[index + 1 for index in donate])
+        self.shapes: Any = None
+        self._uses = uses
+
+    def find_uses(self, arrays: list[list[Any]]) -> None:
+        """Traces the program, to learn which captured arrays it must be given."""
+        self.jitted.trace({}, *arrays)
+        if self.constants(_tracer.get()):
+            self.jitted.clear_cache()  # That trace has them built in.
+
+    def fits(self, trace: _Tracer) -> bool:
+        # In order, because what one function returns may shape the next one's arguments.
+        return all(trace(use).fingerprint == known for use, known in list(self._uses.items()))
+
+    def constants(self, trace: _Tracer) -> dict[int, list[Any]]:
+        captured = (trace(use).constants for use in list(self._uses))
+        return {number: arrays for number, arrays in enumerate(captured) if arrays}
+
+
+def loop_mode(loop: str) -> contextlib.AbstractContextManager[Any]:
+    """Returns the context in which searches run as `loop` says."""
+    return jax.disable_jit() if loop == "python" else contextlib.nullcontext()
+
+
+with jax.ensure_compile_time_eval():
+    _UNTRANSFORMED = core.get_opaque_trace_state()
+
+
+def is_transformed() -> bool:
+    """Says whether the caller is inside `jit`, `vmap`, `grad` or the like."""
+    return core.get_opaque_trace_state() != _UNTRANSFORMED

@@ -1,0 +1,189 @@
+"""A call while the scheduler has it: how its examples may be batched, and what became of them."""
+
+import mmap
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbeam.core.arrays import resize
+from jaxbeam.core.functions import is_opaque
+from jaxbeam.core.model import Model, Tokens
+from jaxbeam.core.result import Result, Status
+from jaxbeam.engine import sizing
+from jaxbeam.engine.call import Call, resized
+from jaxbeam.engine.isolation import InCallersRows, OneAtATime
+from jaxbeam.engine.sharding import is_local, on_automatic_mesh
+from jaxbeam.engine.tracing import ByIdentity, as_key
+from jaxbeam.processors.base import Processor
+from jaxbeam.search.state import Request, Sizes
+
+_USUAL_OUTPUT = 128  # Keys that an example has besides its prompt's, for comparing their costs.
+_LARGE_BYTES = 2**22
+
+
+class Job:
+    """One call. An example is known by its row in the call's batch.
+
+    Attributes:
+        is_shared: Other calls' examples may run beside these, as in an `Engine`.
+        is_pinned: All examples run at once, each in its own row, and with no other rows.
+        is_exact: Nothing is padded to a rounder size.
+        is_isolated: The model sees each example as a batch of its own.
+        can_refill: The model's cache lets an example start while others run.
+        needs_queue: Examples may have to wait for a place that another has left.
+        waiting: The rows that have no place yet, those with the most tokens first.
+        settled: For each row, the tokens that its best result is sure to start with.
+        sent: For each row, how many of those have been passed on.
+        told: For each row, of how many steps the callback has heard.
+        stopped_at: The step at which the callback stopped a row, in case the row starts again.
+    """
+
+    def __init__(self, name: int, call: Call, is_shared: bool, min_output: int = 0) -> None:
+        self.name, self.call, self.is_shared, self._min_output = name, call, is_shared, min_output
+        self.callback = call.callback
+        (self._model, search, request), self.mesh = on_automatic_mesh((call.model, *call.split()))
+        as_given = call.loop == "python" or not is_local(request)
+        # Copied, because the caller may go on to change its arrays.
+        self._request: Request = request if as_given else jax.tree.map(_copied, request)
+        self._tokens = np.sum([np.asarray(x.lengths) for x in _sequences(request)], axis=0)
+        self.places = sizing.Places(call.model, search.strategy.num_beams, call.batch_size)
+        self.needs_queue = is_shared or call.batch > self.capacity(np.arange(call.batch))
+
+        regroupable = call.model.traits.regroupable and search.strategy.regroupable
+        was_asked = self.needs_queue and (is_shared or call.batch_size is not None)
+        processors_agree = all(x.regroupable for x in (*search.on_logits, *search.on_log_probs))
+        self.is_exact = as_given
+        self.is_pinned = as_given or not (
+            (regroupable or was_asked) and (processors_agree or self.needs_queue)
+        )
+        self.is_isolated = not (self.is_pinned or call.model.traits.regroupable)
+        self.search = search.replace(
+            on_logits=tuple(map(self._in_callers_rows, search.on_logits)),
+            on_log_probs=tuple(map(self._in_callers_rows, search.on_log_probs)),
+        )
+
+        self.unfinished = np.ones(call.batch, bool)
+        self.settled: list[list[int]] = [[] for _ in range(call.batch)]
+        self.sent, self.told = np.zeros((2, call.batch), int)
+        self.stopped_at: dict[int, int] = {}
+        self.can_refill = True
+        self.queued_as: Hashable = None
+        self._result: Any = None
+        self.restart()
+
+    def restart(self) -> None:
+        """Makes every unfinished example wait for a place."""
+        rows = np.flatnonzero(self.unfinished | self.is_pinned)
+        self.waiting = (
+            rows if self.is_pinned else rows[np.argsort(-self._tokens[rows], kind="stable")]
+        )
+
+    def model(self) -> Model:
+        """Returns the model as the job's batches run it."""
+        ids = self.call.needed_ids()
+        model = self._model if ids is None else self._model.with_shortlist(ids)
+        return OneAtATime(model, self.call.batch) if self.is_isolated else model
+
+    def kind(self) -> Hashable:
+        """Returns a key that is equal for jobs whose examples can share a batch."""
+        if self.is_pinned or not self.is_shared:
+            return self.name
+        leaves, structure = jax.tree.flatten(self.search, is_leaf=is_opaque)
+        shared = tuple(ByIdentity(x.fn) if is_opaque(x) else as_key(x) for x in leaves)
+        request, sizes = self._request, self.call.sizes
+        can_pad = isinstance(request.source, Tokens) and self._model.traits.pads_source
+        own, layout = jax.tree.flatten(
+            (None if can_pad else request.source, request.key, request.settings)
+        )
+        types = tuple((x.shape, x.dtype) for x in own)
+        how = (self.is_exact and sizes, self.is_isolated, self.call.batch_size)
+        return structure, shared, layout, types, how, as_key(self.call.needed_ids())
+
+    def costs(self, rows: Any) -> Any:
+        """Returns about how many keys each of `rows` will attend to."""
+        return self._tokens[rows] + _USUAL_OUTPUT
+
+    def capacity(self, rows: np.ndarray) -> int:
+        """Returns how many examples like `rows` to decode at a time."""
+        return self.places.most(int(self._tokens[rows].max()))
+
+    def sizes(self, rows: np.ndarray) -> Sizes:
+        """Returns the sizes of a batch that can hold `rows`."""
+        given, traits = self.call.sizes, self._model.traits
+        if self.is_exact:
+            return given
+        prompt, *source = (int(x.lengths[rows].max()) for x in _sequences(self._request))
+        needed = given._replace(prompt=prompt, output=max(given.output, self._min_output))
+        if source and traits.pads_source:
+            needed = needed._replace(source=source[0])
+        return sizing.round_sizes(needed, traits)
+
+    def request(self, rows: np.ndarray, sizes: Sizes) -> Request:
+        """Returns the examples `rows`, with their prompts and sources as wide as `sizes` says."""
+        request = (
+            self._request if self.is_pinned else jax.tree.map(lambda x: x[rows], self._request)
+        )
+        prompt, source = request.prompt, request.source
+        if isinstance(source, Tokens):
+            source = source.replace(ids=resize(source.ids, sizes.source))
+        return request.replace(
+            prompt=prompt.replace(ids=resize(prompt.ids, sizes.prompt)),
+            source=(request.example, source) if self.is_isolated else source,
+        )
+
+    def blames_padding(self, part: Result) -> bool:
+        """Says whether these results may be NaN only because the model saw more than it can take.
+
+        A table of positions that is just long enough for the call gives NaN past its end.
+        """
+        return not self.is_exact and bool(((part.status == Status.NAN) & (part.lengths == 0)).all())
+
+    def store(self, rows: np.ndarray, part: Result, streams: bool) -> None:
+        """Keeps the results of `rows`. If it `streams`, each one's best is now settled."""
+        if streams:
+            for row, hypotheses in zip(rows.tolist(), part.to_lists(), strict=True):
+                self.settled[row] = hypotheses[0] if hypotheses else []
+        part = part if self.call.return_tree else part.replace(tree=None)
+        if self._result is None:
+            empty = resized(jax.tree.map(lambda x: x[:0], part), self.call.sizes)
+            self._result = jax.tree.map(
+                lambda x: _zeros((self.call.batch, *x.shape[1:]), x.dtype), empty
+            )
+
+        def write(whole: np.ndarray, new: np.ndarray) -> None:
+            common: Any = tuple(map(slice, map(min, whole.shape[1:], new.shape[1:])))
+            whole[(rows, *common)] = new[(slice(None), *common)]
+
+        # Extras are large, and zero past each hypothesis's end, so that part is left untouched.
+        used = int(part.lengths.max())
+        extras = {name: x[:, :, :used] for name, x in part.extras.items()}
+        jax.tree.map(write, self._result, part.replace(extras=extras))
+        self.unfinished[rows] = False
+
+    def result(self) -> Result | None:
+        """Returns the call's result, once every example has ended."""
+        return None if self.unfinished.any() else jax.device_put(self._result)
+
+    def _in_callers_rows(self, processor: Processor) -> Processor:
+        as_it_is = processor.regroupable or self.is_pinned
+        return processor if as_it_is else InCallersRows(processor, self.call.batch)
+
+
+def _sequences(request: Request) -> list[Any]:
+    return [x for x in (request.prompt, request.source) if isinstance(x, Tokens)]
+
+
+def _copied(x: Any) -> np.ndarray:
+    x = np.asarray(x)
+    is_repeated = x.ndim > 1 and x.strides[0] == 0  # A shared setting stays one row in memory.
+    return np.broadcast_to(x[0].copy(), x.shape) if is_repeated else x.copy()
+
+
+def _zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Returns zeros of which only the pages that are written take memory, even on a CPU device."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    if size < _LARGE_BYTES:
+        return np.zeros(shape, dtype)
+    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype).reshape(shape)

@@ -1,0 +1,68 @@
+"""How large batches are. Sizes are rounded up to a few values, because each one compiles."""
+
+import jax
+import numpy as np
+
+from jaxbeam.core.model import Model, Traits
+from jaxbeam.search.state import Sizes
+
+# Enough rows to keep the matrix units busy. With more prompt tokens than this, attention takes most
+# of a step, and more rows would only take memory.
+_ROWS_AND_TOKENS_ON_CPU, _ROWS_AND_TOKENS_ON_ACCELERATOR = (128, 2**14), (1024, 2**17)
+_FEW_ROWS = 16  # A step with this many costs little more than reading the weights.
+_TRIFLING_WORK = 2**24  # Rows × weights. Below it, idle rows never cost as much as a compile.
+_REFILLS_PER_BATCH = 8
+
+
+def round_length(length: int) -> int:
+    """Rounds up to a multiple of 16, and by at most a quarter above 64."""
+    unit = max(16, 1 << max(0, length.bit_length() - 3))
+    return -(-length // unit) * unit
+
+
+def round_sizes(sizes: Sizes, traits: Traits) -> Sizes:
+    """Rounds up every width that the model allows to be."""
+    context = traits.max_length or 2**31
+    is_start_token = sizes.prompt == 1 and traits.takes_source
+    prompt = 1 if is_start_token else min(round_length(sizes.prompt), context)
+    source = round_length(sizes.source) if traits.pads_source else sizes.source
+    output = round_length(sizes.output)
+    return Sizes(prompt, source, output, min(prompt + output, context))
+
+
+class Places:
+    """Chooses how many places a batch has, for one model and number of beams."""
+
+    def __init__(self, model: Model, num_beams: int, batch_size: int | None) -> None:
+        self._num_beams, self._batch_size = num_beams, batch_size
+        self._weights = sum(map(np.size, jax.tree.leaves(model)))
+
+    def most(self, tokens: int) -> int:
+        """Returns how many examples to decode at a time, if each comes with this many `tokens`."""
+        if self._batch_size is not None:
+            return self._batch_size
+        on_cpu = jax.default_backend() == "cpu"
+        rows, budget = _ROWS_AND_TOKENS_ON_CPU if on_cpu else _ROWS_AND_TOKENS_ON_ACCELERATOR
+        return max(1, min(rows // self._num_beams, budget // round_length(tokens)))
+
+    def for_examples(self, examples: int) -> int:
+        """Rounds up to a power of two or, where idle rows are dear, to three quarters of one."""
+        size = 1 << (examples - 1).bit_length()
+        is_dear = size >= 8 and self._are_dear(size, _FEW_ROWS)
+        return size * 3 // 4 if is_dear and examples <= size * 3 // 4 else size
+
+    def fewer(self, size: int, has_queued: bool) -> int:
+        """Returns the size that is worth shrinking to as examples end, or 0 if there is none."""
+        return size // 4 if self._are_dear(size, _FEW_ROWS * (1 if has_queued else 2)) else 0
+
+    def per_refill(self, size: int) -> int:
+        """Returns how many waiting examples start together. Their prompts are read in one pass."""
+        return max(1, size // _REFILLS_PER_BATCH)
+
+    def are_few(self, examples: int) -> bool:
+        """Says whether so few are best decoded together, however much their lengths differ."""
+        return examples < 4 or examples * self._num_beams <= 2 * _FEW_ROWS
+
+    def _are_dear(self, size: int, cheap_rows: int) -> bool:
+        rows = size * self._num_beams
+        return rows > cheap_rows and rows * self._weights > _TRIFLING_WORK

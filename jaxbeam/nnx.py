@@ -1,0 +1,5 @@
+"""Beam-aware attention for NNX."""
+
+from jaxbeam.flax.nnx import MultiHeadAttention
+
+__all__ = ["MultiHeadAttention"]
