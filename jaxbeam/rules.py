@@ -12,7 +12,7 @@ from jax import Array
 from jaxbeam.core import checks
 from jaxbeam.core.arrays import arange
 from jaxbeam.core.brevity import BrevityPenaltyFn, PowerPenalty
-from jaxbeam.core.pytree import per_example, static
+from jaxbeam.core.pytree import per_example
 from jaxbeam.processors.base import Context
 from jaxbeam.search.rule import Pool, Rule
 from jaxbeam.search.strategy import Beams, Frontier
@@ -25,22 +25,20 @@ class _BuiltIn(Rule):
 
 
 class _Transformers(_BuiltIn):
-    early_stopping: bool | str = static()
+    stops_when_full: Array = per_example()
+    never_early: Array = per_example()
 
     def for_one_beam(self) -> Rule:
-        return _TransformersGreedy(early_stopping=True)
+        return _TransformersGreedy(np.True_, np.False_)  # type: ignore[arg-type]
 
     def should_stop(
         self, frontier: Frontier, beams: Beams, pool: Pool, brevity: BrevityPenaltyFn
     ) -> Array:
-        full = pool.hypotheses.ended[:, -1]
-        if self.early_stopping is True:
-            return full
         hope = _best_live_score(beams, brevity, frontier.context.step[:, None] + 1)
-        if self.early_stopping == "never":
-            at_limit = _best_live_score(beams, brevity, frontier.context.limit[:, None])
-            hope = jnp.maximum(hope, at_limit)
-        return full & (hope <= pool.hypotheses.score[:, -1])
+        at_limit = _best_live_score(beams, brevity, frontier.context.limit[:, None])
+        hope = jnp.where(self.never_early, jnp.maximum(hope, at_limit), hope)
+        is_hopeless = hope <= pool.hypotheses.score[:, -1]
+        return pool.hypotheses.ended[:, -1] & (self.stops_when_full | is_hopeless)
 
 
 class _TransformersGreedy(_Transformers):
@@ -114,7 +112,7 @@ def transformers(early_stopping: bool | Literal["never"] = False) -> Rule:
     """
     if not isinstance(early_stopping, bool) and early_stopping != "never":
         raise ValueError(f"early_stopping must be True, False or 'never', got {early_stopping!r}.")
-    return _Transformers(early_stopping)
+    return _Transformers(early_stopping is True, early_stopping == "never")  # type: ignore[arg-type]
 
 
 def ctranslate2(patience: float = 1.0) -> Rule:

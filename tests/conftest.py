@@ -1,19 +1,26 @@
 import functools
+import gc
 import os
+from importlib import metadata
 
 import pytest
 
 # Tests compile hundreds of tiny programs, so compile time is all that counts.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+flags = "--xla_cpu_parallel_codegen_split_count=1"
+if tuple(map(int, metadata.version("jaxlib").split(".")[:2])) <= (0, 10):
+    flags += " --xla_cpu_use_fusion_emitters=false"  # Three times as fast. Later XLA refuses it.
+os.environ.setdefault("XLA_FLAGS", flags)
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")  # matters on a GPU
 os.environ.setdefault("MPLBACKEND", "Agg")
+gc.set_threshold(50_000, 20, 100)  # Tracing makes many objects, and few cycles.
 
-os.environ.setdefault("XLA_FLAGS","--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1")
-import jax
+import jax  # noqa: E402
 
-import jaxbeam as jb
-from tests import tiny
+import jaxbeam as jb  # noqa: E402
+from tests import tiny  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -27,8 +34,33 @@ def tiny_model(checkpoint):
     return functools.cache(lambda name, **options: jb.models.load(checkpoint(name), **options))
 
 
+@pytest.fixture(scope="session")
+def _all_compiled():
+    names = []
+
+    def listen(event, seconds, fun_name="", **_):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    return names
+
+
+@pytest.fixture
+def compiled(_all_compiled):
+    """The names of the programs that XLA compiles from now on."""
+    jax.jit(lambda: 0)()
+    assert _all_compiled, "compilations are not being seen"
+    _all_compiled.clear()
+    return _all_compiled
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _release_programs():
     """Each program takes memory mappings, of which a process may have only so many."""
     yield
-    jax.clear_caches()
+    if os.path.exists("/proc/self/maps"):
+        with open("/proc/self/maps") as maps:
+            if sum(1 for _ in maps) > 30_000:
+                jax.clear_caches()
+                gc.collect()

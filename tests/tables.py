@@ -74,7 +74,7 @@ class Table:
         return {output: sum(self.log_probs(prompt, output)) for output in outputs}
 
 
-def plain_beam_search(table, prompt, *, num_beams, limit, eos, alpha, never_stop=False):
+def plain_beam_search(table, prompt, *, num_beams, limit, eos, alpha, never_stop=False, minimum=0):
     """The transformers rule with lists. Returns (tokens, score) pairs, best first."""
     beams, pool = [(0.0, [])], []
     for length in range(1, limit + 1):
@@ -82,6 +82,7 @@ def plain_beam_search(table, prompt, *, num_beams, limit, eos, alpha, never_stop
             (total + log_prob, [*tokens, token])
             for total, tokens in beams
             for token, log_prob in enumerate(log_softmax(table.logits(prompt + tokens)))
+            if length > minimum or token not in eos
         ]
         candidates.sort(key=lambda candidate: -candidate[0])
         for total, tokens in candidates[:num_beams]:
@@ -119,7 +120,7 @@ def assert_same(actual, expected, atol=1e-5):
 
 
 def row(result, index):
-    return jax.tree.map(lambda x: x[index : index + 1], result)
+    return jax.tree.map(lambda x: np.asarray(x)[index : index + 1], result)
 
 
 def contains(tokens, phrase):

@@ -11,6 +11,8 @@ import sys
 
 import pytest
 
+import jaxbeam as jb
+
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PYTHON = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
@@ -30,21 +32,22 @@ def with_examples():
     for page in PAGES:
         if "```python" in (text := page.read_text(encoding="utf-8")):
             marks = pytest.mark.download if "Pipeline.load(" in text else pytest.mark.slow
-            yield pytest.param(text, id=page.stem, marks=marks)
+            yield pytest.param(text, False, id=page.stem, marks=marks)
+            if "import nnx" in text:
+                yield pytest.param(text, True, id=f"{page.stem}-nnx", marks=marks)
 
 
-@pytest.mark.parametrize("text", list(with_examples()))
-def test_examples(text, monkeypatch):
+@pytest.mark.parametrize(("text", "with_nnx"), list(with_examples()))
+def test_examples(text, with_nnx, monkeypatch):
+    if with_nnx:  # It does not import with every JAX.
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
     monkeypatch.chdir(ROOT)
-    names = {"__name__": __name__}
+    names = {"__name__": __name__} | ({"jb": jb} if with_nnx else {})
     for code, expected in PYTHON.findall(text):
-        printed = io.StringIO()
-        try:
-            with contextlib.redirect_stdout(printed):
-                exec(code, names)
-        except ImportError:
-            if "import nnx" not in code:  # It does not import with every JAX.
-                raise
+        if ("import nnx" in code) != with_nnx:
+            continue
+        with contextlib.redirect_stdout(printed := io.StringIO()):
+            exec(code, names)
         assert_prints(printed.getvalue(), expected)
     for command, expected in SHELL.findall(text):
         assert (

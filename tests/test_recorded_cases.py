@@ -9,8 +9,6 @@ from jax.tree_util import Partial
 import jaxbeam as jb
 from tests.tables import recorded, table_step
 
-LONGEST = 14
-
 
 def cases(*names):
     return [
@@ -29,14 +27,12 @@ def attending_uniformly(tables, ids, cache):
 
 def keywords_for(options):
     # Settings that do nothing stand in for absent ones, so that more cases share a program.
-    options = {"repetition_penalty": 1.0, "suppress_sequences": [[0, 0]] * 4} | options
+    idle = {"repetition_penalty": 1.0, "no_repeat_ngram": 99, "forced_prefix": []}
+    options = idle | {"suppress_sequences": [[0, 0]] * 4} | options
     options["eos_id"] = np.int32([[*options["eos_id"], -1, -1][:2]])
     makers = ("repetition_penalty", "no_repeat_ngram", "suppress_sequences")
-    processors = [
-        getattr(jb.processors, name)(options.pop(name)) for name in makers if name in options
-    ]
-    if "forced_prefix" in options:
-        options["forced_prefix"] = [options["forced_prefix"]]
+    processors = [getattr(jb.processors, name)(options.pop(name)) for name in makers]
+    options["forced_prefix"] = [options["forced_prefix"]]
     assert options.pop("source_length", 6) == 6
     name = options.pop("rule")
     if name != "alternatives":
@@ -56,17 +52,11 @@ def test_searches(table, case):
     model = jb.from_closure(
         Partial(attending_uniformly, table.arrays), table.cache([case["context"]])
     )
-    # One width for every prompt and output, so that cases share compiled programs.
-    prompt = np.int32([case["prompt"] + [0] * (6 - len(case["prompt"]))])
-    mask = np.arange(6)[None] < len(case["prompt"])
-    result = search(
-        model, prompt, prompt_mask=mask, output_length=LONGEST, **keywords_for(case["options"])
-    )
+    result = search(model, [case["prompt"]], **keywords_for(case["options"]))
     assert result.to_lists() == [case["tokens"]]
     if "scores" in case:
-        np.testing.assert_allclose(
-            result.scores[0, : len(case["scores"])], case["scores"], atol=1e-4
-        )
+        scores = np.asarray(result.scores)[0, : len(case["scores"])]
+        np.testing.assert_allclose(scores, case["scores"], atol=1e-4)
 
 
 def normalised(tables, ids, cache):

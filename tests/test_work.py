@@ -1,5 +1,8 @@
 """Guards the speed with counted work and with the compiled program, never with a clock."""
 
+import mmap
+import os
+import pathlib
 import re
 
 import jax
@@ -8,23 +11,24 @@ import pytest
 
 import jaxbeam as jb
 from jaxbeam import processors, rules
-from jaxbeam.api import programs, queue
+from jaxbeam.engine import batch, sizing
 from jaxbeam.search import loop
-from tests import tiny
+from tests import kinds, tiny
 from tests.tables import Table
 
 VOCAB = 20000
 
 
-def first_state(plan):
-    return jax.eval_shape(loop.start, plan.model, plan.search, plan.request)
+def first_state(call):
+    return jax.eval_shape(loop.start, call.model, *call.split(), call.sizes)
 
 
-def loop_program(plan):
-    state = first_state(plan)
-    return state, jax.jit(loop.run, donate_argnums=2).lower(
-        plan.model, plan.search, state
-    ).compile().as_text()
+def lowered_loop(call):
+    return jax.jit(loop.run, donate_argnums=2).lower(call.model, call.split()[0], first_state(call))
+
+
+def loop_program(call):
+    return first_state(call), lowered_loop(call).compile().as_text()
 
 
 def shapes(pattern, text):
@@ -34,13 +38,16 @@ def shapes(pattern, text):
 @pytest.mark.parametrize("name", ["gpt2", "t5"])
 def test_the_loop_never_copies_tiles_or_gathers_keys(tiny_model, name):
     state, text = loop_program(
-        jb.beam_search.plan(tiny_model(name), tiny.PROMPTS, num_beams=5, max_new_tokens=100)
+        jb.beam_search.read(tiny_model(name), tiny.PROMPTS, num_beams=5, max_new_tokens=100)
     )
-    stored = [*state.cache.past.keys, *(source.keys for source in state.cache.sources)]
+    stored = [
+        *state.cache.value.past.keys,
+        *(source.keys for source in state.cache.value.source.layers),
+    ]
     assert all(len(x.shape) == 4 and x.shape[0] == len(tiny.PROMPTS) for x in stored)
     moved = shapes(r"= f32\[([\d,]+)\]\S* (?:copy|gather)\(", text)
     assert moved
-    assert sorted(state.cache.past.keys[0].shape) not in moved
+    assert sorted(state.cache.value.past.keys[0].shape) not in moved
 
 
 @pytest.mark.slow
@@ -85,74 +92,111 @@ def test_no_feature_sorts_the_vocabulary():
 def test_the_log_softmax_is_never_written_out():
     table = np.zeros((7, VOCAB), np.float32)
     step = jax.tree_util.Partial(lambda table, ids, cache: (table[ids[:, 0] % 7], cache), table)
-    plan = jb.beam_search.plan(jb.from_closure(step, {}, eos_id=1), [[2]] * 2, max_new_tokens=4)
-    text = jax.jit(loop.run).lower(plan.model, plan.search, first_state(plan)).as_text()
+    call = jb.beam_search.read(jb.from_closure(step, {}, eos_id=1), [[2]] * 2, max_new_tokens=4)
+    text = lowered_loop(call).as_text()
     assert len(re.findall(rf"subtract .*: tensor<2x4x{VOCAB}xf32>", text)) == 1, "that within exp"
 
 
 def test_few_rows_leave_int8_weights_on_the_side_that_is_not_repacked(tiny_model):
-    plan = jb.beam_search.plan(tiny_model("gpt2", dtype="int8"), [[2]], max_new_tokens=4)
-    _, text = loop_program(plan)
+    call = jb.beam_search.read(tiny_model("gpt2", dtype="int8"), [[2]], max_new_tokens=4)
+    _, text = loop_program(call)
     assert re.search(rf"= s32\[{tiny.VOCAB},4\]\S* dot\(", text)
 
 
 def test_ten_times_the_samples_attend_to_no_more_slots_each(tiny_model):
     def most_slots(samples):
-        plan = jb.sample.plan(
+        call = jb.sample.read(
             tiny_model("gpt2"),
             [[2]],
             prng_key=jax.random.key(0),
             num_decodes=samples,
             max_new_tokens=100,
         )
-        return first_state(plan).cache.past.most_slots
+        return first_state(call).cache.value.past.most_slots
 
     assert most_slots(160) == most_slots(16)
+    assert most_slots(257) < 1.2 * most_slots(16), "a prime number is split too"
 
 
 def test_one_example_compiles_few_cache_sizes(tiny_model):
-    plan = jb.beam_search.plan(tiny_model("gpt2"), [[2]], num_beams=16, max_new_tokens=64)
-    state = first_state(plan)
+    call = jb.beam_search.read(tiny_model("gpt2"), [[2]], num_beams=16, max_new_tokens=64)
+    state = first_state(call)
     for _ in range(2):
-        assert state.cache.past.can_grow()
+        assert state.cache.value.past.can_grow()
         state = jax.eval_shape(loop.grow, state)
-    assert not state.cache.past.can_grow()
+    assert not state.cache.value.past.can_grow()
 
 
 def test_a_generous_limit_allocates_no_more_cache(tiny_model):
     def first_cache(limit):
-        plan = jb.beam_search.plan(tiny_model("t5"), tiny.PROMPTS, max_new_tokens=limit)
-        return jax.tree.leaves(first_state(plan).cache)
+        call = jb.beam_search.read(tiny_model("t5"), tiny.PROMPTS, max_new_tokens=limit)
+        return jax.tree.leaves(first_state(call).cache)
 
     assert first_cache(512) == first_cache(64)
 
 
-def test_finished_examples_give_up_their_rows(tiny_model, monkeypatch):
-    rows, run = [], programs.run
+@pytest.fixture
+def rows_run(monkeypatch):
+    """Lists the places of each run of the loop, and how many steps it took."""
+    runs, run = [], batch.Batch._run
 
-    def counting(model, search, state, *args):
-        before = np.array(state.step)
-        state = run(model, search, state, *args)
-        rows.append(len(before) * (np.asarray(state.step) - before).max())
-        return state
+    def counting(self, *args):
+        before = np.array(self._state.step)
+        done = run(self, *args)
+        runs.append((len(before), (np.asarray(self._state.step) - before).max()))
+        return done
 
-    monkeypatch.setattr(programs, "run", counting)
-    limits = np.tile([30, 3, 3, 3], 16)
-    jb.greedy(tiny_model("t5"), [[5]] * 64, max_new_tokens=limits, eos_id=(), batch_size=4)
-    assert sum(rows) < 1.25 * limits.sum(), "fixed batches would take three times the steps needed"
+    monkeypatch.setattr(batch.Batch, "_run", counting)
+    return runs
+
+
+@pytest.mark.parametrize("name", ["t5", "linen", "closure"])
+def test_finished_examples_give_up_their_rows(tiny_model, rows_run, name):
+    model, limits = kinds.kinds(tiny_model)[name].model(64), np.tile([30, 3, 3, 3], 16)
+    result = jb.greedy(model, [[5]] * 64, max_new_tokens=limits, eos_id=(), batch_size=4)
+    outputs = [tokens for (tokens,) in result.to_lists()]
+    assert outputs == [outputs[0][:limit] for limit in limits]
+    rows = sum(places * steps for places, steps in rows_run)
+    assert rows < 1.25 * limits.sum(), "fixed batches would take three times the steps needed"
+
+
+def test_a_batch_shrinks_as_it_empties_and_grows_as_requests_come(
+    tiny_model, rows_run, monkeypatch
+):
+    monkeypatch.setattr(sizing, "_TRIFLING_WORK", 0)
+    model = kinds.kinds(tiny_model)["own"].model(1)
+    engine = jb.Engine(model, num_beams=16, num_decodes=1, max_new_tokens=2, eos_id=())
+    source = {"frames": np.ones((3, 4), np.float32), "gain": np.float32(1)}
+    first, results = engine.add([2], source=source, max_new_tokens=6), {}
+    engine.step()
+    others = [engine.add([2], source=source) for _ in range(3)]
+    while len(engine):
+        results |= {x.request: x.result.to_lists() for x in engine.step() if x.result}
+    assert [places for places, _ in rows_run] == [1, 4, 4, 1, 1, 1]
+    engine.add([2], source=source, max_new_tokens=6)
+    assert [x.result.to_lists() for _ in range(6) for x in engine.step() if x.result] == [
+        results[first]
+    ]
+    assert results[others[0]] == results[others[2]]
 
 
 def test_long_prompts_get_fewer_places_than_short_ones(tiny_model, monkeypatch):
-    places, decode = [], queue._decode
-
-    def one_at_a_time(model, search, request, waiting, size):
-        places.append(size)
-        return decode(model, search, request, waiting, 1)
-
-    monkeypatch.setattr(queue, "_decode", one_at_a_time)
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
-    jb.greedy(tiny_model("gpt2"), [[5] * 1000] + [[5]] * 129, max_new_tokens=1)
-    assert places == [16, 128]
+    places = sizing.Places(tiny_model("gpt2"), num_beams=1, batch_size=None)
+    assert (places.most(1000), places.most(1)) == (16, 128)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux's /proc")
+def test_one_long_source_gives_short_ones_no_wider_batch_and_no_memory(tiny_model, rows_run):
+    def resident_bytes():
+        return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    sources, stop = [[5] * 500] + [[6, 7, 8]] * 400, [processors.logit_bias({1: 50.0})]
+    before = resident_bytes()
+    result = jb.greedy(tiny_model("t5"), sources, max_new_tokens=1024, processors=stop)
+    assert result.extras["attention"].shape == (401, 1, 1024, 500)
+    assert resident_bytes() - before < result.extras["attention"].nbytes / 2
+    assert rows_run[0][0] <= 8
 
 
 def test_a_trie_takes_memory_in_proportion_to_its_tokens():

@@ -71,7 +71,7 @@ def make_call(given: Arguments, strategy: Strategy, last: Processor | None = Non
         eos_ids,
         stops,  # type: ignore[arg-type]
         checks.integers("pad_id", pad_id, -(2**31)),
-        prefix_lengths=0 if prefix is None else prefix.forced_lengths(),
+        prefix_lengths=np.int32(0) if prefix is None else prefix.forced_lengths(),
         return_eos=bool(given["return_eos"]),
         return_prefix=bool(given["return_prefix"]),
         may_fail=strategy.keeps_live_apart | (constrained & (others_ban | (minimum > 0))),

@@ -14,7 +14,7 @@ from jaxbeam.api.arguments import read_eos_ids
 from jaxbeam.api.inputs import read_inputs, read_tokens
 from jaxbeam.api.options import EosIds, IdLists
 from jaxbeam.core import checks
-from jaxbeam.core.arrays import array_module, resize
+from jaxbeam.core.arrays import resize, with_batch
 from jaxbeam.core.model import Model, Tokens, checked_model
 from jaxbeam.core.result import Result, Status
 from jaxbeam.engine import sizing
@@ -68,7 +68,7 @@ def score(
     )
     eos_ids = read_eos_ids(traits.eos_id if eos_id is None else eos_id)
     checks.Bounds(batch, None, size).check_rows("eos_id", eos_ids, ndim=1)
-    eos_ids = array_module(eos_ids).broadcast_to(eos_ids, (batch, eos_ids.shape[-1]))
+    eos_ids = with_batch(eos_ids, batch, ndim=1)
     padding = checks.integers("pad_id", traits.pad_id if pad_id is None else pad_id, -(2**31))
 
     examples, sizes, finished = (own, source, target, eos_ids), exact_sizes(own, source, size), None

@@ -5,6 +5,8 @@ P prompt tokens, T new tokens, t tokens in one call of a model, E EOS ids, C seq
 L tokens, S keys, H query heads, G key heads, D a head's size, and M any other count.
 """
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
@@ -14,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 Tree = TypeVar("Tree")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 NO_TOKEN = -1
 """Fills unused places in tables of token ids."""
@@ -26,12 +29,46 @@ def arange(size: int, ndim: int = 1) -> Array:
 
 def as_arrays(tree: Tree) -> Tree:
     """Gives every leaf a fixed dtype, so that a loop over them is traced once."""
-    return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), tree)
+
+    def fixed(x: Any) -> Array:
+        x = x if isinstance(x, jax.Array) else jnp.asarray(x)
+        return x.astype(x.dtype) if jax.typeof(x).weak_type else x
+
+    return jax.tree.map(fixed, tree)
+
+
+def is_debugging() -> bool:
+    """Says whether `jit` is off, as under `loop="python"`."""
+    return jax.config.jax_disable_jit  # type: ignore[attr-defined]
+
+
+def always_jit(fn: Function, **options: Any) -> Function:
+    """`jax.jit`, even under `loop="python"`, for array code that calls nothing of a user's.
+
+    A step calls such helpers dozens of times. They are then traced, or compiled, once per shape.
+    """
+    jitted = jax.jit(fn, **options)
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with jax.disable_jit(False) if is_debugging() else contextlib.nullcontext():
+            return jitted(*args, **kwargs)
+
+    return call  # type: ignore[return-value]
 
 
 def array_module(*arrays: Any) -> Any:
     """Returns NumPy unless one of `arrays` is JAX's: on the host, nothing has to compile."""
     return jnp if any(isinstance(x, jax.Array) for x in arrays) else np
+
+
+def with_batch(setting: Any, batch: int, ndim: int) -> Any:
+    """Repeats a setting of `ndim` axes to [B, ...], and returns any other as it is."""
+    if setting.ndim != ndim:
+        return setting
+    if batch == 1:
+        return setting[None]
+    return array_module(setting).broadcast_to(setting, (batch, *setting.shape))
 
 
 def with_rows(setting: Array, ndim: int) -> Array:
@@ -44,12 +81,14 @@ def count(mask: Array, axis: int | tuple[int, ...] | None = -1) -> Array:
     return jnp.sum(mask.astype(jnp.int32), axis, dtype=jnp.int32)
 
 
+@always_jit
 def take(tree: Tree, index: Array) -> Tree:
     """Picks `index[b]` from each example: leaves [B, K, ...] and index [B, N] give [B, N, ...]."""
-    pick = jax.vmap(lambda row, i: row.at[i].get(mode="clip"))
+    pick = jax.vmap(lambda row, i: row.at[i].get(mode="clip", wrap_negative_indices=False))
     return jax.tree.map(lambda leaf: pick(leaf, index), tree)
 
 
+@always_jit
 def where(mask: Array, chosen: Tree, otherwise: Tree) -> Tree:
     """`jnp.where` over pytrees, with `mask` aligned to the leading axes."""
 
@@ -103,11 +142,13 @@ def repeat(x: Array, times: int, axis: int = 0) -> Array:
     return tiled.reshape((*before, size * times, *after))
 
 
+@always_jit
 def gather(scores: Array, ids: Array) -> Array:
     """Reads scores [B, K, V] at ids [B, K, M]. `NO_TOKEN` reads an arbitrary entry."""
     return jnp.take_along_axis(scores, ids, axis=-1, mode="clip")
 
 
+@functools.partial(always_jit, static_argnames="op")
 def scatter(
     scores: Array, ids: Array, values: Array | float, op: Literal["set", "add", "max"] = "set"
 ) -> Array:
@@ -137,6 +178,8 @@ def while_loop(
     There JAX refuses a carry that is the same on all devices at first and differs after a step. A
     select that changes no value marks every leaf as differing wherever a leaf of `like` does.
     """
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return lax.while_loop(keep_going, body, start)
     marker = jnp.bool_(True)
     for leaf in jax.tree.leaves(like):
         marker &= jnp.zeros_like(leaf, jnp.bool_, shape=())

@@ -4,13 +4,14 @@ The k best entries lie in the k blocks with the highest maxima. So one cheap pas
 maxima, and only those blocks are ranked.
 """
 
+import functools
 from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbeam.core.arrays import arange, highest, take
+from jaxbeam.core.arrays import always_jit, arange, highest, take
 from jaxbeam.core.pytree import PyTree
 
 BLOCK = 128
@@ -40,6 +41,7 @@ class Scores(PyTree):
             return values
         return values - (self.shift if beams is None else take(self.shift, beams))[..., None]
 
+    @functools.partial(always_jit, static_argnames="k")
     def top_k(self, offsets: Array, k: int) -> tuple[Array, Array, Array]:
         """Finds each example's k highest of these scores plus `offsets` [B, K], without a sort.
 
@@ -69,6 +71,7 @@ def top_k_per_row(scores: Scores, k: int) -> tuple[Array, Array]:
     return values.reshape(shape), columns.reshape(shape)
 
 
+@functools.partial(always_jit, static_argnames="k")
 def draw_k(
     keys: Array,
     scores: Scores,
@@ -118,6 +121,7 @@ def _padding(scores: Scores) -> list[tuple[int, int]]:
     return [(0, 0), (0, 0), (0, -scores.values.shape[-1] % _block_size(scores))]
 
 
+@functools.partial(always_jit, static_argnames="empty")
 def _log_sum_exp(x: Array, empty: float) -> Array:
     peak = x.max(-1)
     shift = jnp.where(peak == -jnp.inf, 0, peak)

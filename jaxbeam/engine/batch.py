@@ -16,6 +16,7 @@ from jaxbeam.engine.sharding import is_local
 from jaxbeam.engine.tracing import Traces
 from jaxbeam.search.loop import NO_PAUSE
 from jaxbeam.search.state import Request, Sizes, State
+from jaxbeam.search.trace_back import essentials
 
 Examples = list[tuple[Job, np.ndarray]]
 """Some rows of each of some jobs."""
@@ -255,7 +256,7 @@ class Batch:
         return done | stop
 
     def _settle(self, running: np.ndarray) -> None:
-        tokens = self._call(programs.settled, self._search, self._state.without_cache())
+        tokens = self._call(programs.settled, *essentials(self._search, self._state))
         ids, lengths = np.asarray(tokens.ids), np.asarray(tokens.lengths)
         for job, places in self._by_job(running):
             for place, row in zip(places.tolist(), self._rows[places].tolist(), strict=True):
@@ -266,7 +267,7 @@ class Batch:
         streamed = np.zeros(len(done), bool)
         for job, places in self._by_job(done & streams):
             streamed[places] = [bool(job.settled[row]) for row in self._rows[places]]
-        result = self._call(programs.finish, self._search, self._state.without_cache(), streamed)
+        result = self._call(programs.finish, *essentials(self._search, self._state), streamed)
         result, ended = jax.tree.map(np.asarray, result), []
         for job, places in list(self._by_job(done)):
             ended.append(

@@ -4,13 +4,13 @@ import collections
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 import jax
 from jax.extend import core
 
-from jaxbeam.core.arrays import as_arrays
+from jaxbeam.core.arrays import as_arrays, is_debugging
 from jaxbeam.core.functions import Opaque, is_opaque
 from jaxbeam.engine.tracing import Signature, Trace, Traces
 
@@ -34,34 +34,34 @@ class Compiled(Generic[Out]):
         self, fn: Callable[..., Out], donate: tuple[int, ...] = (), keep: int = 32
     ) -> None:
         self._fn, self._donate = fn, donate
-        self._variants: Callable[[Hashable], collections.deque[_Program]] = functools.lru_cache(
-            keep
-        )(lambda form: collections.deque(maxlen=_MOST_VARIANTS))
+
+        @functools.lru_cache(keep)
+        def variants(form: Hashable) -> collections.deque[_Program]:
+            return collections.deque(maxlen=_MOST_VARIANTS)
+
+        self._variants = variants
 
     def __call__(self, *args: Any, traces: Traces | None = None) -> Out:
-        if jax.config.values["jax_disable_jit"]:
+        if is_debugging():
             return self._fn(*as_arrays(args))
         if is_transformed() and any(map(is_opaque, jax.tree.leaves(args, is_leaf=is_opaque))):
             # What the functions capture may be traced, and must not outlive this call.
             return jax.jit(lambda *args: self._fn(*args))(*args)
-        with self._program(args, traces) as (program, inputs):
-            return program.jitted(*inputs)
+        return self._with_program(lambda program, *inputs: program.jitted(*inputs), args, traces)
 
     def shapes(self, *args: Any, traces: Traces | None = None) -> Out:
         """Traces the call without compiling it, and returns the shapes of its outputs."""
-        with self._program(args, traces) as (program, inputs):
-            if program.shapes is None:
-                program.shapes = program.jitted.eval_shape(*inputs)
-            return program.shapes
+        return self._with_program(_Program.shapes, args, traces)
 
-    @contextlib.contextmanager
-    def _program(self, args: Any, traces: Traces | None) -> Iterator[tuple["_Program", Any]]:
-        """Yields the program for `args`, and its inputs."""
-        flat = [jax.tree.flatten(arg, is_leaf=is_opaque) for arg in args]
-        structures = tuple(structure for _, structure in flat)
-        functions = [x.fn for leaves, _ in flat for x in leaves if is_opaque(x)]
-        arrays = [[None if is_opaque(x) else x for x in leaves] for leaves, _ in flat]
-        types = tuple(x if x is None else jax.typeof(x) for leaves in arrays for x in leaves)
+    def _with_program(self, action: Callable[..., Out], args: Any, traces: Traces | None) -> Out:
+        """Returns `action(program, *inputs)` for the program that suits `args`."""
+        arrays, structures = zip(*(jax.tree.flatten(x, is_opaque) for x in args), strict=True)
+        leaves = [x for part in arrays for x in part]
+        functions = [x.fn for x in leaves if type(x) is Opaque]
+        if functions:
+            arrays = tuple([None if is_opaque(x) else x for x in part] for part in arrays)
+        # Shapes are in the key, because one `jit` would keep a program for each of them for good.
+        types = tuple((x.shape, x.dtype) if hasattr(x, "shape") else type(x) for x in leaves)
         variants, known = self._variants((structures, types)), traces or Traces()
 
         def trace(use: _Use) -> Trace:
@@ -75,7 +75,7 @@ class Compiled(Generic[Out]):
                 if functions:
                     program.find_uses(arrays)
                 variants.appendleft(program)
-            yield program, (program.constants(trace), *arrays)
+            return action(program, program.constants(trace), *arrays)
         finally:
             _tracer.reset(token)
 
@@ -100,14 +100,19 @@ class _Program:
 
         on_leaves.__name__ = fn.__name__
         self.jitted: Any = jax.jit(on_leaves, donate_argnums=[index + 1 for index in donate])
-        self.shapes: Any = None
+        self._shapes: Any = None
         self._uses = uses
 
-    def find_uses(self, arrays: list[list[Any]]) -> None:
+    def find_uses(self, arrays: Any) -> None:
         """Traces the program, to learn which captured arrays it must be given."""
         self.jitted.trace({}, *arrays)
         if self.constants(_tracer.get()):
             self.jitted.clear_cache()  # That trace has them built in.
+
+    def shapes(self, *inputs: Any) -> Any:
+        if self._shapes is None:
+            self._shapes = self.jitted.eval_shape(*inputs)
+        return self._shapes
 
     def fits(self, trace: _Tracer) -> bool:
         # In order, because what one function returns may shape the next one's arguments.

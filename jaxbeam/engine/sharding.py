@@ -45,15 +45,15 @@ def on_automatic_mesh(
     meshes = []
 
     def move(leaf: Any) -> Any:
-        if AxisType.Explicit not in jax.typeof(leaf).sharding.mesh.axis_types:
+        old = getattr(getattr(leaf, "sharding", None), "mesh", None)
+        if old is None or AxisType.Explicit not in old.axis_types:
             return leaf
-        old = leaf.sharding.mesh
         meshes.append(Mesh(old.devices, old.axis_names, (AxisType.Auto,) * len(old.axis_names)))
         return jax.device_put(leaf, NamedSharding(meshes[-1], leaf.sharding.spec))
 
-    moved = jax.tree.map(move, tree)
-    return (
-        (moved, functools.partial(jax.set_mesh, meshes[0]))
-        if meshes
-        else (tree, contextlib.nullcontext)
+    moved = list(map(move, jax.tree.leaves(tree)))
+    if not meshes:
+        return tree, contextlib.nullcontext
+    return jax.tree.unflatten(jax.tree.structure(tree), moved), functools.partial(
+        jax.set_mesh, meshes[0]
     )

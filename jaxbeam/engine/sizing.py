@@ -36,6 +36,9 @@ class Places:
     def __init__(self, model: Model, num_beams: int, batch_size: int | None) -> None:
         self._num_beams, self._batch_size = num_beams, batch_size
         self._weights = sum(map(np.size, jax.tree.leaves(model)))
+        # A function may capture weights that cannot be counted.
+        is_tiny = model.traits.regroupable and 32 * num_beams * self._weights < _TRIFLING_WORK
+        self._fewest = 8 if is_tiny and num_beams <= 8 else 1
 
     def most(self, tokens: int) -> int:
         """Returns how many examples to decode at a time, if each comes with this many `tokens`."""
@@ -46,8 +49,11 @@ class Places:
         return max(1, min(rows // self._num_beams, budget // round_length(tokens)))
 
     def for_examples(self, examples: int) -> int:
-        """Rounds up to a power of two or, where idle rows are dear, to three quarters of one."""
-        size = 1 << (examples - 1).bit_length()
+        """Rounds up to a power of two or, where idle rows are dear, to three quarters of one.
+
+        A tiny model, as in a unit test, has one program for up to eight examples.
+        """
+        size = max(self._fewest, 1 << (examples - 1).bit_length())
         is_dear = size >= 8 and self._are_dear(size, _FEW_ROWS)
         return size * 3 // 4 if is_dear and examples <= size * 3 // 4 else size
 

@@ -39,7 +39,7 @@ def run_to_end(model: Model, search: Search, state: State) -> Finished:
     state = loop.run(model, search, state)
 
     def finish(state: State) -> Finished:
-        return Finished(trace_back.finish(search, state), state.vocab_size)
+        return Finished(trace_back.finish(*trace_back.essentials(search, state)), state.vocab_size)
 
     if not state.cache.can_grow():
         return finish(state)

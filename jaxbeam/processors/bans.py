@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxbeam.core import checks
-from jaxbeam.core.arrays import NO_TOKEN, gather, scatter, with_rows
+from jaxbeam.core.arrays import NO_TOKEN, gather, scatter, while_loop, with_rows
 from jaxbeam.core.pytree import per_example, static
 from jaxbeam.processors.base import Context, Processor, Regroupable
 
@@ -71,22 +72,25 @@ class _Sequences(Ban):
 
 
 class _RepeatedNgrams(Ban):
-    n: int = static()
+    n: Array = per_example()
     include_prompt: bool = static()
 
     def banned(self, context: Context) -> Array:
-        tokens = context.tokens(self.include_prompt)
-        lasts = tokens[..., self.n - 1 :]  # the last token of each n-gram
-        if self.n == 1 or not lasts.size:
-            return lasts
-        recent = context.suffix(self.n - 1, self.include_prompt)
+        tokens, n = context.tokens(self.include_prompt), jnp.reshape(self.n, (-1, 1, 1))
+        size = tokens.shape[-1]
+        padded = jnp.pad(tokens, [(0, 0), (0, 0), (size, 0)], constant_values=NO_TOKEN)
 
-        def compare(i: Array, banned: Array) -> Array:
-            earlier = lax.dynamic_slice_in_dim(tokens, i, lasts.shape[-1], axis=2)
-            matches = earlier == lax.dynamic_slice_in_dim(recent, i, 1, axis=2)
-            return jnp.where(matches & (earlier != NO_TOKEN), banned, NO_TOKEN)
+        def compare(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            """Keeps a token banned if what is `back` places before it is as far before the next."""
+            back, banned = carry
+            earlier = lax.dynamic_slice_in_dim(padded, size - back, size, axis=2)
+            recent = gather(padded, size + context.lengths[:, None, None] - back)
+            matches = (earlier == recent) & (earlier != NO_TOKEN)
+            return back + 1, jnp.where(matches | (back >= n), banned, NO_TOKEN)
 
-        return lax.fori_loop(0, self.n - 1, compare, lasts, unroll=min(self.n - 1, 8))
+        fits = n <= context.lengths[:, None, None]
+        start, most = (jnp.int32(1), jnp.where(fits, tokens, NO_TOKEN)), jnp.where(fits, n, 0).max()
+        return while_loop(lambda carry: carry[0] < most, compare, start, like=tokens)[1]
 
 
 def right_aligned(name: str, sequences: Sequence[Sequence[int]]) -> np.ndarray:
@@ -110,6 +114,6 @@ def suppress_sequences(seqs: Sequence[Sequence[int]], *, include_prompt: bool = 
     return _Sequences(right_aligned("suppress_sequences", seqs), include_prompt)  # type: ignore[arg-type]
 
 
-def no_repeat_ngram(n: int, *, include_prompt: bool = True) -> Processor:
+def no_repeat_ngram(n: ArrayLike, *, include_prompt: bool = True) -> Processor:
     """Returns a processor that bans any token that would repeat an n-gram of the history."""
-    return _RepeatedNgrams(checks.size("no_repeat_ngram", n), include_prompt)
+    return _RepeatedNgrams(checks.integers("no_repeat_ngram", n, lowest=1), include_prompt)

@@ -1,12 +1,13 @@
 """What a processor is, and what it is told."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbeam.core.arrays import NO_TOKEN, arange, gather, with_rows
+from jaxbeam.core.arrays import NO_TOKEN, always_jit, arange, gather, with_batch, with_rows
 from jaxbeam.core.checks import Bounds
 from jaxbeam.core.functions import as_pytree
 from jaxbeam.core.pytree import PyTree
@@ -60,9 +61,10 @@ class Context(PyTree):
         """Returns a setting as [B, ...], whether shared (`ndim` axes) or given row by row."""
         setting = jnp.asarray(setting)
         if setting.ndim == ndim:
-            return jnp.broadcast_to(setting, (len(self.example), *setting.shape))
+            return with_batch(setting, len(self.example), ndim)
         return setting.at[self.example].get(mode="clip")
 
+    @functools.partial(always_jit, static_argnames="include_prompt")
     def _at(self, index: Array, include_prompt: bool) -> Array:
         first = 0 if include_prompt else (self.lengths - self.step)[:, None, None]
         real = (index >= first) & (index < self.lengths[:, None, None])

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbeam.core.arrays import NO_TOKEN, arange, concatenate, count, scatter, take, where
+from jaxbeam.core.arrays import NO_TOKEN, arange, concatenate, count, scatter, where
 from jaxbeam.core.brevity import BrevityPenaltyFn, PowerPenalty
 from jaxbeam.core.pytree import per_example, static
 from jaxbeam.core.result import Status
@@ -147,7 +147,7 @@ class Groups(Strategy):
         rank = jnp.broadcast_to(arange(results.score.shape[1], 2), results.score.shape)
         rank = jnp.where(results.has(Status.EMPTY), self.num_beams, rank % self.beam.num_decodes)
         order = jnp.lexsort((-results.score, rank), axis=1)[:, : self.num_decodes]
-        return take(results, order).best(self.num_decodes)
+        return results.take(order).best(self.num_decodes)
 
     def _by_example(self, x: Array) -> Array:
         return x.reshape(-1, self.groups, *x.shape[1:])

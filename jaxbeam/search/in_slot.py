@@ -78,7 +78,7 @@ class InBeam(InSlot):
         offers_itself = take(beams.ended, children.parent) & (
             arange(num_beams**2, 2) % num_beams == 0
         )
-        offers = where(offers_itself, take(beams, children.parent), children)
+        offers = where(offers_itself, beams.take(children.parent), children)
         return offers.best(num_beams).end(frontier.at_limit, Status.LENGTH), None
 
     def finish(self, beams: Beams, state: None) -> Beams:

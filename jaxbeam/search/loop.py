@@ -8,7 +8,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxbeam.cache.tree import Cache
-from jaxbeam.core.arrays import NO_TOKEN, as_arrays, count, repeat, resize, take, while_loop
+from jaxbeam.core.arrays import (
+    NO_TOKEN,
+    as_arrays,
+    count,
+    is_debugging,
+    repeat,
+    resize,
+    take,
+    while_loop,
+)
 from jaxbeam.core.model import Model, Output, real_logits
 from jaxbeam.core.result import SearchTree
 from jaxbeam.search import reading
@@ -128,7 +137,7 @@ def _example_output(model: Model, tokens: Array, cache: Cache) -> Output:
     def call(tokens: Array, cache: Cache) -> Output:
         return reading.extend(model, tokens, cache)[0]
 
-    if jax.config.values["jax_disable_jit"]:
+    if is_debugging():
         return call(tokens, cache)  # A closure that is being debugged may not take tracers.
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(call, tokens, cache))
 

@@ -4,10 +4,12 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxbeam.cache.tree import Cache
-from jaxbeam.core.arrays import NO_TOKEN, array_module, put_places, take_places
+from jaxbeam.core import checks
+from jaxbeam.core.arrays import NO_TOKEN, put_places, take_places, with_batch
 from jaxbeam.core.model import Tokens
 from jaxbeam.core.pytree import PyTree, map_settings, per_example, static
 from jaxbeam.core.result import SearchTree, Status
@@ -81,7 +83,7 @@ class Search(PyTree):
     eos_ids: Array = per_example(1)
     stop_sequences: Array = per_example(2)
     pad_id: Array = per_example()
-    prefix_lengths: Any = per_example(default=0)
+    prefix_lengths: Any = per_example(default=np.int32(0))
     return_eos: Any = per_example(default=True)
     return_prefix: Any = per_example(default=True)
     may_fail: Any = per_example(default=False)
@@ -105,10 +107,7 @@ class Search(PyTree):
 
         def take_out(name: str, value: Any, ndim: int) -> None:
             if value is not None:
-                xp = array_module(value)
-                value = xp.asarray(value, jax.dtypes.result_type(xp.asarray(value)))
-                if value.ndim == ndim:
-                    value = xp.broadcast_to(value, (batch, *value.shape))
+                value = with_batch(checks.as_array(value), batch, ndim)
                 if value.ndim != ndim + 1 or len(value) != batch:
                     raise ValueError(
                         f"{name} has shape {value.shape}: give one row for each of the {batch} "

@@ -1,10 +1,12 @@
 """One step of any search: from the model's output to the next state."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbeam.core.arrays import NO_TOKEN, arange, take, where
+from jaxbeam.core.arrays import NO_TOKEN, always_jit, arange, take, where
 from jaxbeam.core.result import SearchTree, Status
 from jaxbeam.core.topk import Scores
 from jaxbeam.processors.bans import Ban
@@ -150,6 +152,7 @@ def _coverage(
     return attention, search.coverage_penalty[:, None] * covered
 
 
+@functools.partial(always_jit, static_argnames="independent")
 def _undo_failed_step(beams: Beams, before: Beams, independent: bool) -> Beams:
     """Returns the beams from `before` the step, ended, where it met NaN or left no beam at all.
 

@@ -1,11 +1,13 @@
 """What a strategy is given at each step, and what it must do."""
 
+import functools
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxbeam.core.arrays import arange, highest, take, where
+from jaxbeam.core.arrays import always_jit, arange, highest, take, where
 from jaxbeam.core.brevity import BrevityPenaltyFn
 from jaxbeam.core.pytree import PyTree
 from jaxbeam.core.result import Status
@@ -60,6 +62,7 @@ class Beams(PyTree):
         """Returns the totals of the live hypotheses, and -inf for the others."""
         return jnp.where(self.live, self.total, -jnp.inf)
 
+    @always_jit
     def only(self, mask: Array) -> Self:
         """Returns the hypotheses within `mask`, and empty entries for the others."""
         return self.replace(
@@ -73,12 +76,22 @@ class Beams(PyTree):
         """Returns the hypotheses, of which the live ones within `mask` have ended."""
         return self.replace(status=jnp.where(self.live & mask, int(status), self.status))
 
+    @functools.partial(always_jit, static_argnames="n")
     def best(self, n: int, key: Array | None = None) -> Self:
         """Returns the n highest by score, or by `key`. Ties keep their order."""
         key = self.score if key is None else key
         lowest = jnp.finfo(jnp.float32).min
         key = jnp.where(self.has(Status.EMPTY), -jnp.inf, jnp.maximum(key, lowest))
-        return take(self, highest(key, n)[1])
+        return self.take(highest(key, n)[1])
+
+    @always_jit
+    def take(self, index: Array) -> Self:
+        """Returns the hypotheses at `index` [B, N]."""
+        # One gather for all fields compiles and runs as one kernel, not as seven.
+        fields, structure = jax.tree.flatten(self)
+        bits = take(jnp.stack([lax.bitcast_convert_type(x, jnp.int32) for x in fields], -1), index)
+        taken = (lax.bitcast_convert_type(bits[..., i], x.dtype) for i, x in enumerate(fields))
+        return jax.tree.unflatten(structure, taken)
 
 
 class Frontier(PyTree):
@@ -105,6 +118,7 @@ class Frontier(PyTree):
         """Returns [B, 1]: whether this is the example's last step."""
         return (self.context.step + 1 >= self.context.limit)[:, None]
 
+    @always_jit
     def extend(self, parents: Array, tokens: Array, exists: Array | bool = True) -> Beams:
         """Returns the hypotheses that add `tokens` to the beams `parents`, both [B, M].
 

@@ -1,16 +1,19 @@
 """From parent pointers to whole sequences, once the search has paused."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbeam.core.arrays import arange, concatenate, take, where, while_loop
+from jaxbeam.core.arrays import always_jit, arange, concatenate, take, where, while_loop
 from jaxbeam.core.model import Tokens
 from jaxbeam.core.result import Result, Status
 from jaxbeam.search.state import Search, State
 from jaxbeam.search.strategy import Beams
 
 
+@always_jit
 def ancestors(parents: Array, last: Array, steps: Array) -> Array:
     """Returns [B, N, T]: the slot that each hypothesis's ancestor had at each step.
 
@@ -26,9 +29,25 @@ def ancestors(parents: Array, last: Array, steps: Array) -> Array:
     return while_loop(lambda carry: carry[0] >= 0, go_back, carry, like=(parents, last))[2]
 
 
+@always_jit
 def along(rows: Array, slots: Array) -> Array:
     """Reads `rows` [B, T, K, ...] at `slots` [B, N, T], giving [B, N, T, ...]."""
     return jax.vmap(take, in_axes=(1, 2), out_axes=2)(rows, slots)
+
+
+def essentials(search: Search, state: State) -> tuple[Search, State]:
+    """Returns the arguments of `finish` and `settled`, without what they do not read.
+
+    Searches that differ only in their model, prompts or processors then share those programs.
+    """
+    unused: Any = dict.fromkeys(
+        ("eos_ids", "stop_sequences", "coverage_penalty", "monitor", "key_impl")
+    )
+    search = search.join(state.settings).replace(on_logits=(), on_log_probs=(), **unused)
+    unused = dict.fromkeys(
+        ("key", "settings", "history", "tracked", "attention", "cache", "vocab_size")
+    )
+    return search.replace(return_extras=True), state.replace(**unused)
 
 
 def finish(search: Search, state: State, streamed: Array | bool = False) -> Result:
@@ -37,14 +56,15 @@ def finish(search: Search, state: State, streamed: Array | bool = False) -> Resu
     An example without any result reports the beam that met a dead end. Under a constraint it does
     so only if it has `streamed` [B] some of those tokens already.
     """
-    search, beams = search.join(state.settings), state.beams
+    beams = state.beams
     results = _results(search, state)
     failed = beams.replace(
         score=jnp.full_like(beams.score, -jnp.inf),
         status=jnp.full_like(beams.status, int(Status.DEAD_END)),
     )
     shown = (beams.has(Status.DEAD_END) & (not search.constrained)) | jnp.reshape(streamed, (-1, 1))
-    failed = failed.only(shown & (beams.length > 0)).best(1, beams.total)
+    best = beams.total.argmax(1).astype(jnp.int32)[:, None]
+    failed = failed.only(shown & (beams.length > 0)).take(best)
     is_first = arange(results.token.shape[1], 2) == 0
     results = where(results.has(Status.EMPTY).all(1, keepdims=True) & is_first, failed, results)
     result = _spell_out(search, state, results).replace(tree=state.tree)
@@ -56,7 +76,6 @@ def finish(search: Search, state: State, streamed: Array | bool = False) -> Resu
 
 def settled(search: Search, state: State) -> Tokens:
     """Returns the tokens [B, T] that the best result is sure to start with."""
-    search = search.join(state.settings)
     results = _results(search, state)
     candidates = concatenate(results, state.beams)
     hypotheses = _spell_out(search, state, candidates)
@@ -75,7 +94,7 @@ def _results(search: Search, state: State) -> Beams:
     results = search.strategy.finish(beams, state.strategy_state)
     if not search.strategy.independent:
         slots = jnp.broadcast_to(arange(results.token.shape[1], 2), results.token.shape)
-        results = where(beams.has(Status.NAN).any(1), take(beams, slots), results)
+        results = where(beams.has(Status.NAN).any(1), beams.take(slots), results)
     return results.only(~results.has(Status.DEAD_END))
 
 

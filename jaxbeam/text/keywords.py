@@ -20,6 +20,7 @@ NATIVE = Options.__annotations__.keys() - SETTINGS.keys() | {"prng_key", "requir
 
 MOST_BEAMS = 4096
 MOST_BEAM_TOKENS = 2**18
+MOST_BEAM_PAIRS = 2**26
 
 _SEARCHES: dict[str, SearchFunction[...]] = {
     "beam": searches.beam_search,
@@ -53,6 +54,13 @@ def check_size(values: dict[str, Any]) -> None:
     if width > MOST_BEAMS:
         raise ValueError(
             f"num_beams and num_decodes ask for {width} hypotheses; the limit is {MOST_BEAMS}."
+        )
+    # Beams attend over each other's keys, but samples are split into groups that do not.
+    competing = 1 if values["strategy"] == "sample" else width
+    if (pairs := competing**2 * values["max_new_tokens"]) > MOST_BEAM_PAIRS:
+        raise ValueError(
+            f"num_beams² × max_new_tokens is {pairs}, above the limit of {MOST_BEAM_PAIRS}. "
+            "Lower one of them."
         )
     if values["seed"] is not None and not -(2**63) <= values["seed"] < 2**63:
         raise ValueError(f"seed is {values['seed']}, but must fit in 64 bits.")

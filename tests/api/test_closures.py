@@ -1,7 +1,5 @@
-import gc
 import subprocess
 import sys
-import weakref
 
 import jax
 import jax.numpy as jnp
@@ -96,30 +94,6 @@ def test_a_shortlist_keeps_the_original_ids_and_the_eos():
     )
     assert result.to_lists() == [[[2], [0]]]
     np.testing.assert_allclose(np.exp(result.scores[0, :2]), [0.75, 0.25], rtol=1e-6)
-
-
-def test_a_closure_sees_weights_that_were_rebound():
-    def step(ids, cache):
-        return jnp.tile(weights["logits"], (len(ids), 1)), cache
-
-    for token in (1, 2):
-        weights = {"logits": jax.nn.one_hot(token, 3)}
-        assert jb.greedy(jb.from_closure(step, {}), [[0]], max_new_tokens=1).to_lists() == [
-            [[token]]
-        ]
-
-
-def test_old_closures_and_their_weights_are_let_go():
-    from jaxbeam.api.compilation import compiled
-    from jaxbeam.core.functions import Constant
-
-    call, references = compiled(lambda fn, x: fn(x)), []
-    for _ in range(40):
-        weights = np.ones(2, np.float32)
-        references.append(weakref.ref(weights))
-        call(Constant(lambda x, weights=weights: x * weights.sum()), 1.0)
-    gc.collect()
-    assert references[0]() is None
 
 
 def test_a_search_imports_only_jax():

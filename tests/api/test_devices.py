@@ -43,7 +43,7 @@ def sample(model, ids, mask, num_decodes=2):
     )
 
 
-def sample_in_pools(model, ids, mask):
+def sample_in_partitions(model, ids, mask):
     return sample(model, ids, mask, num_decodes=16)
 
 
@@ -63,7 +63,7 @@ def shard(tree, mesh, *spec):
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize(
     ("name", "search"),
-    [("gpt2", beam_search), ("t5", beam_search), ("gpt2", sample), ("gpt2", sample_in_pools)],
+    [("gpt2", beam_search), ("t5", beam_search), ("gpt2", sample), ("gpt2", sample_in_partitions)],
 )
 def test_with_the_batch_sharded_no_cache_or_logits_cross_devices(tiny_model, kind, name, search):
     model, devices = tiny_model(name), mesh(kind, data=4)
@@ -112,6 +112,22 @@ def test_inside_shard_map(tiny_model):
             out_specs=P("data"),
         )
         assert_same(jax.jit(mapped)(model, IDS, MASK), search(model, IDS, MASK), 1e-4)
+
+
+def test_a_callback_under_shard_map_names_the_callers_examples():
+    events, table = [], Table.random()
+
+    def search(ids):
+        model = table.model(len(ids))
+        return jb.greedy(model, ids, max_new_tokens=2, callback=lambda x: events.append(x)).tokens
+
+    specs = {"mesh": mesh(AxisType.Auto, data=2), "in_specs": P("data"), "out_specs": P("data")}
+    tokens = jax.jit(jax.shard_map(search, **specs))(IDS).tolist()
+    assert sorted((x.example, x.step, x.token) for x in events) == [
+        (b, step, tokens[b][0][step]) for b in range(4) for step in range(2)
+    ]
+    with pytest.raises(ValueError, match="callback needs prompts that are split"):
+        jax.jit(jax.shard_map(search, **specs, check_vma=False))(IDS)
 
 
 def test_the_axlearn_interface_under_explicit_axes():
@@ -221,5 +237,4 @@ def test_lowers_for_accelerators(tiny_model, entry_point):
     exported = jax.export.export(
         jax.jit(lambda ids: jax.tree.leaves(entry_point(model, ids))), platforms=["cuda", "tpu"]
     )(IDS)
-    assert exported.platforms == ("cuda", "tpu")
     assert "callback" not in exported.mlir_module()

@@ -70,9 +70,12 @@ MODEL = Table.random().model(eos_id=1, max_length=12)
         ({"num_groups": 2}, "diversity_penalty"),
         ({"num_groups": 2, "diversity_penalty": 1, "rule": rules.in_beam()}, "in_beam"),
         ({"prng_key": 0}, "prng_key"),
-        ({"batch_size": 1}, "batch_size"),
+        ({"batch_size": 0}, "batch_size"),
+        ({"max_new_tokens": 2**31 - 1}, "max_new_tokens is 2147483647.*lower it"),
+        ({"max_new_tokens": 10**20}, "max_new_tokens holds.*out of range"),
+        ({"prompt": [[5000]], "model": Table.random().model(vocab_size=7)}, "prompt holds id 5000"),
         ({"loop": "scan"}, "loop"),
-        ({"temperature": 0.5}, "no keyword 'temperature'"),
+        ({"temperature": 0.5}, "keyword argument 'temperature'"),
     ],
 )
 def test_beam_search(keywords, message):
@@ -101,6 +104,15 @@ def test_beam_search(keywords, message):
             "shorter than max_new_tokens",
         ),
         (lambda: jb.score(MODEL, [[2]], [[7]]), "continuation holds id 7"),
+        (lambda: jb.decode(MODEL, [[2]], jb.Strategy, max_new_tokens=2), "instance"),
+        (lambda: jb.Engine(MODEL, search=jb.greedy, num_beams=2), "num_beams"),
+        (lambda: jb.Engine(MODEL).add([2]), "max_new_tokens"),
+        (
+            lambda: jax.vmap(lambda ids: jb.greedy(MODEL, ids, max_new_tokens=2, callback=print))(
+                np.int32([[[2]]])
+            ),
+            "callback cannot run under vmap",
+        ),
         (lambda: jb.ensemble([MODEL], [1, 2]), "weights"),
         (lambda: jb.beam_step([[1]], [[0.0]], [[0.0]], num_beams=1, eos_id=0), "candidates"),
         (

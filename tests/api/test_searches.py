@@ -68,6 +68,20 @@ class TestCallback:
         assert [(e.example, e.step) for e in events if e.is_last] == [(0, 3)]
         assert result.lengths[:, 0].tolist() == [4, 2]
 
+    def test_inside_jit_it_is_told_the_same(self):
+        def run(model, events):
+            def watch(event):
+                events.append(event)
+                return (event.example, event.step) == (1, 1)
+
+            return jb.beam_search(model, [[2, 3], [5]], max_new_tokens=4, callback=watch)
+
+        outside, inside = [], []
+        assert_same(jax.jit(lambda x: run(x, inside))(TABLE.model(2)), run(TABLE.model(2), outside))
+        assert [(x.example, x.step, x.token, x.parent, x.is_last) for x in inside] == [
+            (x.example, x.step, x.token, x.parent, x.is_last) for x in outside
+        ]
+
     def test_stopped_beams_are_the_results(self):
         stopped = jb.beam_search(
             TABLE.model(), [[2]], max_new_tokens=9, callback=lambda event: event.step == 2

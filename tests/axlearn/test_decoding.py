@@ -5,7 +5,7 @@ import pytest
 
 import jaxbeam as jb
 from jaxbeam.axlearn import decoder, decoding, logit_modifiers
-from tests.tables import Table, assert_frequencies, assert_same
+from tests.tables import assert_frequencies, assert_same
 
 KEY, NO = jax.random.key(0), decoding.NEG_INF
 
@@ -201,19 +201,14 @@ class TestDecodingLayer:
             layer.sample_decode(**self.inputs() | {"max_sequence_length": 1})
 
 
-def test_calls_outside_jit_are_traced_once():
-    traces, model = [], Table.random().model()
-
+def test_calls_outside_jit_see_new_weights_and_compile_once(compiled):
     def step(ids, cache):
-        traces.append(None)
-        return model.tokens_to_scores(ids, cache)
+        return jnp.tile(scores, (len(ids), 1)), cache
 
-    counts = []
-    for alpha in (0.5, 1.0):
-        jb.beam_search_decode(
-            **arguments([], cache=model.cache, tokens_to_scores=step),
-            eos_id=1,
-            brevity_penalty=jb.brevity_penalty_fn(alpha=alpha),
-        )
-        counts.append(len(traces))
-    assert counts == [2, 2], "once for the shapes and once for the loop"
+    given = arguments([], tokens_to_scores=step, eos_id=1)
+    for token, alpha in [(2, 0.5), (3, 1.0)]:
+        scores = np.float32(np.arange(4) == token) - 1
+        compiled.clear()
+        outputs = jb.beam_search_decode(**given, brevity_penalty=jb.brevity_penalty_fn(alpha=alpha))
+        assert outputs.live_sequences.tolist()[0][0][0] == token
+    assert compiled == []

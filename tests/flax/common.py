@@ -1,9 +1,13 @@
+import functools
+import types
+
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jaxbeam as jb
-from tests.tables import assert_same
+from jaxbeam.search.reading import read_prompts
+from jaxbeam.search.state import Sizes
+from tests.tables import assert_ranked, log_softmax, plain_beam_search
 
 VOCAB, WIDTH, HEADS = 11, 8, 2
 # As many examples as layers and beams, so that no axis can be told by its size.
@@ -11,31 +15,54 @@ PROMPTS = [[3, 4, 5, 6, 7], [8, 2]]
 SETTINGS = {"num_beams": 2, "max_new_tokens": 6, "eos_id": 1, "min_new_tokens": 4}
 
 
-def without_cache(forward):
-    def last_logits(tokens, lengths):
-        return forward(tokens)[jnp.arange(len(tokens)), lengths - 1]
+def uncached_logits(forward):
+    """A model for `plain_beam_search`. Its calls have one shape, and so compile once."""
 
-    return jb.from_function(last_logits)
+    def logits(history):
+        tokens = np.int32([history + [0] * (16 - len(history))])
+        return np.float64(forward(tokens))[0, len(history) - 1]
+
+    return types.SimpleNamespace(logits=logits)
 
 
-def assert_decodes_like(model, forward, atol=1e-4):
-    expected = jb.beam_search(without_cache(forward), PROMPTS, **SETTINGS)
-    assert_same(jb.beam_search(model, PROMPTS, **SETTINGS), expected, atol)
+def assert_searches_like(result, example, forward, prompt):
+    oracle = uncached_logits(forward)
+    ranked = plain_beam_search(oracle, prompt, num_beams=2, limit=6, eos=[1], alpha=1, minimum=4)
+    assert_ranked(result, ranked, example)
+
+
+def assert_decodes_like(model, forward):
+    result = jb.beam_search(model, PROMPTS, **SETTINGS)
+    for index, prompt in enumerate(PROMPTS):
+        assert_searches_like(result, index, forward, prompt)
+
+
+def assert_scores_like(result, forward, prompts=PROMPTS):
+    oracle, log_probs = uncached_logits(forward), np.asarray(result.token_log_probs)
+    for b, outputs in enumerate(result.to_lists()):
+        for n, output in enumerate(outputs):
+            steps = enumerate(output)
+            expected = [log_softmax(oracle.logits(prompts[b] + output[:i]))[x] for i, x in steps]
+            np.testing.assert_allclose(log_probs[b, n, : len(output)], expected, atol=1e-4)
 
 
 def assert_samples_like(model, forward):
-    settings = {"prng_key": jax.random.key(0), "num_decodes": 16, "max_new_tokens": 10}
-    expected = jb.sample(without_cache(forward), PROMPTS, **settings)
-    assert_same(jb.sample(model, PROMPTS, **settings), expected, 1e-4)
+    result = jb.sample(
+        model, PROMPTS, prng_key=jax.random.key(0), num_decodes=17, max_new_tokens=10
+    )
+    assert_scores_like(result, forward)
+    assert (np.asarray(result.lengths) == 10).all()
+    assert len({tuple(tokens) for tokens in result.to_lists()[0]}) > 8
 
 
 def assert_translates_like(model, forward):
     result = jb.beam_search(model, PROMPTS, **SETTINGS)
     for index, source in enumerate(PROMPTS):
+        assert_searches_like(result, index, functools.partial(forward, np.int32([source])), [0])
 
-        def alone(tokens, source=source):
-            return forward(jnp.tile(jnp.array([source]), (len(tokens), 1)), tokens)
 
-        expected = jb.beam_search(without_cache(alone), [[0]], **SETTINGS)
-        assert result.to_lists()[index] == expected.to_lists()[0]
-        np.testing.assert_allclose(result.scores[index], expected.scores[0], atol=1e-4)
+def reads_at_once(model):
+    prompt, sizes = jb.Tokens(np.int32([[2, 3]]), np.int32([2])), Sizes(2, 0, 2, 4)
+    in_lockstep = []
+    jax.eval_shape(lambda: in_lockstep.append(read_prompts(model, prompt, None, sizes).in_lockstep))
+    return in_lockstep == [False]

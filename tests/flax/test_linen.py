@@ -8,6 +8,7 @@ import pytest
 import jaxbeam as jb
 from tests.flax import common
 from tests.flax.common import HEADS, PROMPTS, SETTINGS, VOCAB, WIDTH
+from tests.kinds import weights
 from tests.tables import assert_same
 
 STOCK, OURS = nn.MultiHeadDotProductAttention, jb.linen.MultiHeadDotProductAttention
@@ -61,9 +62,15 @@ class LanguageModel(nn.Module):
         return nn.Dense(VOCAB)(x)
 
 
+def initialised(module, *inputs, **keywords):
+    return weights(
+        jax.eval_shape(lambda: module.init(jax.random.key(0), *inputs, **keywords)), 0.35
+    )
+
+
 def build(**fields):
     module = LanguageModel(**fields)
-    variables = jax.jit(lambda: module.init(jax.random.key(0), TOKENS, train=False))()
+    variables = initialised(module, TOKENS, train=False)
     return module, variables, jax.jit(lambda tokens: module.apply(variables, tokens, train=False))
 
 
@@ -84,7 +91,7 @@ def test_decodes_like_a_search_without_a_cache(fields):
     assert module.decode is False
 
 
-def test_scanned_layers_split_many_samples_into_pools():
+def test_scanned_layers_split_many_samples_into_partitions():
     module, variables, forward = build(attention=OURS, scanned=True)
     common.assert_samples_like(jb.from_linen(module, variables), forward)
 
@@ -92,17 +99,16 @@ def test_scanned_layers_split_many_samples_into_pools():
 def test_beam_aware_attention_reads_a_prompt_in_one_pass():
     module, variables, forward = build(attention=OURS)
     model = jb.from_linen(module, variables)
-    assert model.traits.prefill is Prefill.RAGGED
+    assert common.reads_at_once(model)
     scored = jb.score(model, PROMPTS, [[2, 3], [4]])
-    assert_same(scored, jb.score(common.without_cache(forward), PROMPTS, [[2, 3], [4]]), 1e-4)
+    common.assert_scores_like(scored, forward)
 
 
 def test_a_module_with_a_counter_reads_its_prompt_in_chunks():
     module, variables, forward = build(attention=OURS, counts=True)
     prompt = [[3, 4, 5, 6, 7, 8, 9, 2]]
-    expected = jb.greedy(common.without_cache(forward), prompt, max_new_tokens=3)
     model = jb.from_linen(module, variables, prefill_chunk=3)
-    assert_same(jb.greedy(model, prompt, max_new_tokens=3), expected, 1e-4)
+    common.assert_scores_like(jb.greedy(model, prompt, max_new_tokens=3), forward, prompt)
 
 
 def test_beam_aware_attention_has_the_stock_parameters_and_gradients():
@@ -143,9 +149,9 @@ class Recurrent(nn.Module):
 
 
 def test_recurrent_cell():
-    variables = Recurrent().init(jax.random.key(0), TOKENS)
+    variables = initialised(Recurrent(), TOKENS)
     common.assert_decodes_like(
-        jb.from_linen(Recurrent(), variables), lambda x: Recurrent().apply(variables, x)
+        jb.from_linen(Recurrent(), variables), jax.jit(lambda x: Recurrent().apply(variables, x))
     )
 
 
@@ -155,9 +161,9 @@ def test_a_module_without_a_cache_reads_the_whole_sequence():
         def __call__(self, tokens):
             return nn.Embed(VOCAB, VOCAB)(tokens).cumsum(1)
 
-    variables = Averaging().init(jax.random.key(0), TOKENS)
+    variables = initialised(Averaging(), TOKENS)
     common.assert_decodes_like(
-        jb.from_linen(Averaging(), variables), lambda x: Averaging().apply(variables, x)
+        jb.from_linen(Averaging(), variables), jax.jit(lambda x: Averaging().apply(variables, x))
     )
 
 
@@ -190,15 +196,15 @@ class Translator(nn.Module):
 @pytest.mark.parametrize("attention", [STOCK, OURS])
 def test_encoder_decoder(attention):
     module = Translator(attention)
-    variables = module.init(jax.random.key(0), TOKENS, TOKENS)
+    variables = initialised(module, TOKENS, TOKENS)
     model = jb.from_linen(
         Translator(attention, cached=True), variables, encode="encode", start_id=0
     )
-    common.assert_translates_like(model, lambda *inputs: module.apply(variables, *inputs))
+    common.assert_translates_like(model, jax.jit(lambda *inputs: module.apply(variables, *inputs)))
 
 
 def test_ragged_sources_are_refused_if_the_decoder_cannot_mask_them():
-    variables = Translator(STOCK).init(jax.random.key(0), TOKENS, TOKENS)
+    variables = initialised(Translator(STOCK), TOKENS, TOKENS)
 
     def call(module, tokens, memory):
         return module.decode(tokens, memory, jnp.ones(memory.shape[:2], bool))
@@ -214,7 +220,8 @@ def test_ragged_sources_are_refused_if_the_decoder_cannot_mask_them():
     ("keywords", "message"),
     [
         ({"call": lambda module, tokens: module(tokens, train=False)[:, -1]}, "logits"),
-        ({"encode": "encode"}, "start_id"),
+        ({"start_id": 0}, "encode"),
+        ({"encode": "encode"}, "no method"),
         ({"trian": False}, "trian"),
     ],
 )

@@ -72,12 +72,12 @@ def test_decodes_like_a_search_without_a_cache_and_leaves_the_module_alone(setti
     graph, state = nnx.graphdef(module), jax.tree.map(lambda x: x, nnx.state(module))
     model = jb.from_nnx(module)
     common.assert_decodes_like(model, pure(LanguageModel(False, **settings)))
-    assert (model.traits.prefill is Prefill.RAGGED) == ("attention" in settings)
+    assert common.reads_at_once(model) == ("attention" in settings)
     assert nnx.graphdef(module) == graph
     assert_same(nnx.state(module), state, atol=0)
 
 
-def test_stacked_layers_split_many_samples_into_pools():
+def test_stacked_layers_split_many_samples_into_partitions():
     decoding, plain = (LanguageModel(x, attention=OURS, stacked=True) for x in (True, False))
     common.assert_samples_like(jb.from_nnx(decoding), pure(plain))
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxbeam as jb
+from jaxbeam.engine.baking import Baked
 from jaxbeam.models import products
 from tests import tiny
 from tests.tables import assert_same, recorded, row, with_x64
@@ -110,11 +111,14 @@ def test_int8_is_the_same_baked_or_not_and_for_any_number_of_rows(tiny_model):
         np.testing.assert_allclose(project(x[:rows], plain), project(x, baked)[:rows], atol=1e-5)
 
 
-def test_baked_weights_change_neither_results_nor_global_settings(tiny_model):
-    before = dict(jax.config.values)
-    result = jb.beam_search(tiny_model("gpt2", bake_weights=True), tiny.PROMPTS, max_new_tokens=20)
+def test_baked_weights_are_constants_and_no_global_setting_is_touched(tiny_model, monkeypatch):
+    model = tiny_model("gpt2", bake_weights=True)
+    monkeypatch.setattr(jax.config, "update", lambda *setting: pytest.fail(f"changed {setting}"))
+    result = jb.beam_search(model, tiny.PROMPTS, max_new_tokens=20)
     assert result.to_lists() == RECORDED["gpt2"]["beams"]
-    assert jax.config.values == before
+    lowered = jax.jit(lambda baked: baked.embed().params["embedding"].sum()).lower(Baked(model))
+    assert 'stablehlo.constant dense<"0x' in lowered.as_text()
+    assert "@main()" in lowered.as_text()
 
 
 @pytest.mark.parametrize("name", ["llama3", "t5"])
@@ -165,9 +169,8 @@ def test_samples_fill_the_cache_which_grows_in_and_outside_jit(tiny_model):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "t5"])
-def test_many_samples_split_into_pools_and_still_share_a_queue(tiny_model, name):
+def test_many_samples_split_into_partitions_and_still_share_a_queue(tiny_model, name):
     rng, model = np.random.default_rng(0), tiny_model(name)
-    # GPT-2 pools the samples of the longest prompt by 12, and the others' by 8.
     prompts = [rng.integers(2, 260, n).tolist() for n in (100, 150, 90, 110, 97)]
     settings = {"prng_key": jax.random.key(0), "num_decodes": 24, "eos_id": ()}
     limits = np.int32([3, 5, 14, 2, 6])
@@ -202,6 +205,8 @@ class TestBadCheckpoints:
             ("gpt2", {"n_embd": 32}, "calls for floats of shape"),
             ("gpt2", {"n_layer": 3}, "lacks the tensor"),
             ("gpt2", {"n_head": None}, "lacks 'n_head'"),
+            ("gpt2", {"n_head": 0}, "n_head=0"),
+            ("llama", {"hidden_size": "16"}, "hidden_size='16'"),
             ("t5", {"quantization_config": {"bits": 4}}, "quantization_config"),
             ("llama3", {"rope_scaling": {"type": "yarn", "factor": 2}}, "rope_scaling.type='yarn'"),
             ("llama", {"hidden_act": "xielu"}, "hidden_act"),

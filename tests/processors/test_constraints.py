@@ -9,13 +9,7 @@ from jaxbeam import processors, rules
 from tests.tables import Table, assert_frequencies, assert_ranked, by_step, ranking
 
 
-def test_choices_give_exactly_the_set_and_a_new_set_compiles_nothing():
-    traces = []
-
-    def count(scores, context):
-        traces.append(None)
-        return scores
-
+def test_choices_give_exactly_the_set_and_a_new_set_compiles_nothing(compiled):
     for seed in range(3):
         rng, table = np.random.default_rng(seed), Table.random(seed, vocab=300)
         # More first tokens than are read at once, and choices that begin with others.
@@ -23,7 +17,7 @@ def test_choices_give_exactly_the_set_and_a_new_set_compiles_nothing():
         seqs = {(x,) for x in firsts} | {
             (firsts[0], *rng.integers(1, 4, rng.integers(1, 4)).tolist()) for _ in range(20)
         }
-        chain = [processors.choices(list(seqs)), count]
+        chain = [processors.choices(list(seqs))]
         result = jb.beam_search(
             table.model(eos_id=0),
             [[2]],
@@ -35,7 +29,8 @@ def test_choices_give_exactly_the_set_and_a_new_set_compiles_nothing():
         assert_ranked(
             result, ranking({(*seq, 0): sum(table.log_probs([2], [*seq, 0])) for seq in seqs})
         )
-    assert len(traces) == 1
+        assert not (seed and compiled)
+        compiled.clear()
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ def apply(processor, scores=SCORES):
         (processors.no_repeat_ngram(3), [NO, -1, 0.5, -3, 1]),
         (processors.no_repeat_ngram(3, include_prompt=False), SCORES),
         (processors.no_repeat_ngram(9), SCORES),
+        (processors.no_repeat_ngram(100_000), SCORES),
         (processors.suppress_tokens([0, 2]), [NO, -1, NO, -3, 1]),
         (processors.suppress_tokens([0], at_start=True), SCORES),
         (processors.suppress_sequences([[2], [0, 1, 4], [0, 3]]), [2, -1, NO, -3, NO]),
@@ -106,8 +107,8 @@ def test_state_and_history_follow_the_beam():
         assert_same(stateless, built_in)
 
 
-def test_settings_per_example_equal_each_example_alone_and_compile_once():
-    table, traces = Table.random(), []
+def test_settings_per_example_equal_each_example_alone_and_compile_once(compiled):
+    table = Table.random()
 
     def decode(settings, prompts):
         temperature, repetition, presence, frequency, minimum, maximum, eos, bias = settings
@@ -117,7 +118,6 @@ def test_settings_per_example_equal_each_example_alone_and_compile_once():
             processors.presence_penalty(presence),
             processors.frequency_penalty(frequency),
             processors.temperature(temperature),
-            count,
         ]
         return jb.beam_search(
             table.model(len(prompts)),
@@ -128,10 +128,6 @@ def test_settings_per_example_equal_each_example_alone_and_compile_once():
             output_length=8,
             eos_id=eos,
         )
-
-    def count(scores, context):
-        traces.append(len(scores))
-        return scores
 
     for seed in range(3):
         rng, prompts = np.random.default_rng(seed), [[2, 3, 2], [4, 4, 4]]
@@ -145,7 +141,8 @@ def test_settings_per_example_equal_each_example_alone_and_compile_once():
         together = decode(settings, prompts)
         for b in range(2):
             assert_same(row(together, b), decode([x[b] for x in settings], prompts[b : b + 1]))
-    assert traces == [2, 1]
+        assert not (seed and compiled)
+        compiled.clear()
 
 
 def test_padding_changes_no_penalty():

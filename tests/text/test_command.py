@@ -1,5 +1,6 @@
 import io
 import json
+import shlex
 import signal
 import subprocess
 import sys
@@ -73,6 +74,13 @@ def test_it_answers_each_line_as_it_comes_and_ends_quietly(command, ending):
             process.stdin.write(b"y\n")
         assert process.wait(60) == -(signal.SIGINT if ending == "interrupt" else signal.SIGPIPE)
         assert b"Traceback" not in process.stderr.read()
+
+
+def test_a_closed_standard_input_is_named():
+    assert run("sh", "-c", f"{shlex.join(COMMAND)} <&-")[::2] == (
+        1,
+        "jaxbeam: Standard input is closed, so give TEXTS or --input FILE.\n",
+    )
 
 
 def test_help_version_and_config_errors_need_no_jax(tmp_path):
