@@ -1,69 +1,45 @@
-"""Writes api.md from the docstrings: python docs/build_api.py"""
+"""Writes api.md from the docstrings of the public names: python docs/build_api.py"""
 
 import ast
 import functools
 import inspect
+import operator
 import pathlib
 import re
 
 import jaxbeam
 from jaxbeam.text.settings import SETTINGS
 
+# Each name is looked up as a user would, so one that is not public fails here.
 SECTIONS = {
-    "Searches": {
-        "api/searches": "beam_search greedy sample alternatives score",
-        "api/options": "Options",
-        "core/result": "Result Status SearchTree",
-        "api/streaming": "Update",
-        "api/callback": "TokenEvent",
-        "core/brevity": "brevity_penalty_fn",
-        "api/stepping": "beam_step backtrack",
-    },
-    "Rules": {"rules": "transformers ctranslate2 axlearn in_beam"},
-    "Processors": {
-        "processors/penalties": (
-            "temperature repetition_penalty presence_penalty frequency_penalty logit_bias"
-        ),
-        "processors/filters": "top_k top_p min_p",
-        "processors/bans": "suppress_tokens suppress_sequences no_repeat_ngram",
-        "processors/trie": "choices",
-        "processors/automaton": "automaton",
-        "processors/phrases": "boost_phrases",
-        "processors/base": "Processor Tracker Context",
-    },
-    "Models": {
-        "models/loading": "load",
-        "api/closures": "from_closure from_function",
-        "api/ensemble": "ensemble",
-        "api/checker": "check_model",
-        "core/model": "Model Traits",
-        "core/cache": "CacheNode",
-        "core/kv_cache": "KVCache",
-    },
-    "Flax": {
-        "flax/linen_adapter": "from_linen",
-        "flax/__init__": "from_nnx",
-        "flax/adapter": "adapt",
-        "flax/linen": "MultiHeadDotProductAttention",
-        "flax/nnx": "MultiHeadAttention",
-    },
-    "axlearn": {
-        "axlearn/decoding": "beam_search_decode sample_decode PrefixMerger",
-        "axlearn/decoder": "DecodingLayer BaseDecoder",
-        "axlearn/stopping": "StopOnSubsequence StopOnMaxLength CompositeDecodingCondition",
-        "axlearn/logit_modifiers": "chain scale_by top_k_logits top_p_logits",
-    },
-    "Text": {"text/pipeline": "Pipeline Hypothesis", "plot": "search_tree attention"},
+    "Searches": "beam_search greedy sample alternatives score Options Result Status SearchTree "
+    "Update TokenEvent brevity_penalty_fn beam_step backtrack",
+    "Requests": "Engine EngineUpdate",
+    "Rules": "rules.transformers rules.ctranslate2 rules.axlearn rules.in_beam",
+    "Processors": " ".join(f"processors.{x}" for x in jaxbeam.processors.__all__ if x.islower()),
+    "Models": "models.load from_closure from_function ensemble check_model",
+    "Flax": "from_linen from_nnx linen.MultiHeadDotProductAttention",
+    "Extending": "PyTree static per_example Model Traits Tokens Output CacheNode KVCache Claim "
+    "SourceCache processors.Processor processors.Tracker processors.Context processors.Bounds "
+    "Rule Pool decode Strategy Frontier Beams Scores",
+    "axlearn": "beam_search_decode sample_decode DecodingLayer axlearn.decoder.BaseDecoder "
+    "axlearn.decoding.PrefixMerger axlearn.decoding.StopOnSubsequence "
+    "axlearn.decoding.StopOnMaxLength axlearn.decoding.CompositeDecodingCondition "
+    "axlearn.logit_modifiers.chain axlearn.logit_modifiers.scale_by "
+    "axlearn.logit_modifiers.top_k_logits axlearn.logit_modifiers.top_p_logits",
+    "Text": "Pipeline text.pipeline.Hypothesis plot.search_tree plot.attention",
 }
 
 
 @functools.cache
-def definitions(module):
-    source = pathlib.Path(jaxbeam.__file__).parent / f"{module}.py"
-    return {
-        getattr(node, "name", None): node
-        for node in ast.parse(source.read_text(encoding="utf-8")).body
-    }
+def definitions(path):
+    module = ast.parse(pathlib.Path(path).read_text(encoding="utf-8"))
+    return {getattr(node, "name", None): node for node in module.body}
+
+
+def definition(name):
+    public = operator.attrgetter(name)(jaxbeam)
+    return definitions(inspect.getsourcefile(public))[public.__name__]
 
 
 def signature(node):
@@ -75,40 +51,41 @@ def signature(node):
 
 def as_markdown(docstring):
     """Turns the indented entries under "Args:" and the like into a list."""
-    text = re.sub(r"\n {8}", " ", docstring or "")
+    text, _, example = (docstring or "").partition("\n\nExample:\n")
+    text = re.sub(r"\n {8}", " ", text)
     text = re.sub(r"^(Args|Attributes):\n", "", text, flags=re.MULTILINE)
     text = re.sub(r"^ {4}(\*{0,2}\w+): ", r"- `\1`: ", text, flags=re.MULTILINE)
-    return re.sub(r":\n {4}", ": ", text)
+    text = re.sub(r"\n {4}", " ", text)
+    return text + (f"\n\n```pycon\n{inspect.cleandoc(example)}\n```" if example else "")
 
 
 def members(node):
     for item, following in zip(node.body, [*node.body[1:], None], strict=True):
         if isinstance(item, ast.FunctionDef) and ast.get_docstring(item):
-            if not item.name.startswith("_") or item.name == "__call__":
-                yield f"- {signature(item)}: {' '.join(ast.get_docstring(item).split())}"
-        elif isinstance(
-            item, ast.Assign | ast.AnnAssign
-        ) and "Attributes:" not in ast.get_docstring(node):
+            if not item.name.startswith("_") or item.name in ("__call__", "__len__"):
+                is_property = "property" in map(ast.unparse, item.decorator_list)
+                title = f"`{item.name}`" if is_property else signature(item)
+                yield f"- {title}: {' '.join(ast.get_docstring(item).split())}"
+        elif isinstance(item, ast.Assign | ast.AnnAssign):
             name = ast.unparse(item.target if isinstance(item, ast.AnnAssign) else item.targets[0])
-            note = (
-                f": {inspect.cleandoc(following.value.value)}"
-                if isinstance(following, ast.Expr)
-                else ""
-            )
-            yield f"- `{name}`{note}"
+            if isinstance(following, ast.Expr):
+                yield f"- `{name}`: {' '.join(following.value.value.split())}"
+            elif "Attributes:" not in ast.get_docstring(node):
+                yield f"- `{name}`"
 
 
 def page():
     parts = [
         "# API reference",
-        "Written from the docstrings by `python docs/build_api.py`.",
-        "Shapes: B examples, K beams, N results, V vocabulary, T new tokens, rows = B × K.",
+        "Written from the docstrings by `python docs/build_api.py`. Examples import `jax`, "
+        "`jax.numpy as jnp` and `jaxbeam as jb`.",
+        "Shapes: B examples, K beams, rows = B × K, N results, V vocabulary, P prompt tokens, "
+        "T new tokens, t tokens in one call of a model, S keys, H query heads, G key heads, D a "
+        "head's size, and M any other count.",
     ]
-    for title, modules in SECTIONS.items():
+    for title, names in SECTIONS.items():
         parts.append(f"## {title}")
-        for node in (
-            definitions(module)[name] for module, names in modules.items() for name in names.split()
-        ):
+        for node in map(definition, names.split()):
             is_class, text = isinstance(node, ast.ClassDef), as_markdown(ast.get_docstring(node))
             parts += [
                 f"### {node.name}",

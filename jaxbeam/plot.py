@@ -25,6 +25,9 @@ def search_tree(result: Result, label: Callable[[int], str] = str, example: int 
 
     Kept branches lead to a result, and finished nodes end one. `result` needs `return_tree=True`.
     `label` names a token, as `pipe.tokenizer.label` does.
+
+    Returns:
+        The figure.
     """
     if result.tree is None:
         raise ValueError("The result holds no tree: search with return_tree=True.")
@@ -87,7 +90,7 @@ def attention(
     example: int = 0,
     rank: int = 0,
 ) -> Figure:
-    """Draws how much each token of one hypothesis attended to each of the `source` tokens."""
+    """Returns a figure of how much each token of a hypothesis attended to each `source` token."""
     if "attention" not in result.extras:
         raise ValueError(
             'The result holds no attention: the model must return the extra "attention".'

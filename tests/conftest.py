@@ -15,7 +15,7 @@ os.environ.setdefault("XLA_FLAGS", flags)
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")  # matters on a GPU
 os.environ.setdefault("MPLBACKEND", "Agg")
-gc.set_threshold(50_000, 20, 100)  # Tracing makes many objects, and few cycles.
+gc.set_threshold(200_000, 50, 100)  # Tracing makes many objects, and few cycles.
 
 import jax  # noqa: E402
 

@@ -39,9 +39,8 @@ def kinds_and_drivers():
     for name in (*MAIN_KINDS, *OTHER_KINDS):
         for driver in DRIVERS:
             # Without jit, each operation of the model compiles by itself.
-            is_quick = driver == "engine" or (
-                name in MAIN_KINDS and (driver != "python" or name == "closure")
-            )
+            is_quick = name in MAIN_KINDS and (driver != "python" or name == "closure")
+            is_quick |= (name, driver) == ("t5", "engine")
             yield pytest.param(name, driver, marks=() if is_quick else pytest.mark.slow)
 
 
@@ -142,7 +141,7 @@ def random_case(kind, seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [4, 7, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(11, 22))]
+    "seed", [4, 8, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(11, 22))]
 )
 def test_random_features_give_the_same_results_under_every_driver(kind, seed):
     case = random_case(kind, seed)

@@ -186,6 +186,7 @@ def test_long_prompts_get_fewer_places_than_short_ones(tiny_model, monkeypatch):
     assert (places.most(1000), places.most(1)) == (16, 128)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux's /proc")
 def test_one_long_source_gives_short_ones_no_wider_batch_and_no_memory(tiny_model, rows_run):
     def resident_bytes():

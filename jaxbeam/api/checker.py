@@ -10,7 +10,7 @@ from jax import Array
 from jaxbeam.api.inputs import read_inputs
 from jaxbeam.cache.tree import Cache
 from jaxbeam.core import topk
-from jaxbeam.core.arrays import as_arrays, repeat
+from jaxbeam.core.arrays import as_arrays, repeat, resize
 from jaxbeam.core.model import Model, Tokens, checked_model, real_logits
 from jaxbeam.engine.call import exact_sizes
 from jaxbeam.engine.compilation import Compiled
@@ -61,15 +61,17 @@ def check_model(
     by_beam = jax.tree.map(lambda x: repeat(x, _BEAMS), source)
     sources = () if source is None else (by_beam.ids if isinstance(source, Tokens) else by_beam,)
 
-    batch, traces = len(own.ids), Traces()
-    cache = _read(model, own, source, exact_sizes(own, source, steps), traces=traces)
+    batch, traces, sizes = len(own.ids), Traces(), exact_sizes(own, source, steps)
+    cache = _read(model, own, source, sizes, traces=traces)
     tokens = np.repeat(np.asarray(own.ids), _BEAMS, axis=0)
     parents = np.tile(np.arange(_BEAMS, dtype=np.int32), (batch, 1))
     random, worst = np.random.default_rng(0), 0.0
     for index in range(steps + 1):
         log_probs, cache = _step(model, tokens[:, -1:], cache, parents, traces=traces)
         cached = np.asarray(log_probs)
-        full = np.asarray(forward(*sources, tokens), np.float32)[:, -1, : cached.shape[1]]
+        # At one length throughout, so that `forward` compiles once.
+        full = np.asarray(forward(*sources, resize(tokens, sizes.length)), np.float32)
+        full = full[:, tokens.shape[1] - 1, : cached.shape[1]]
         with np.errstate(invalid="ignore"):
             full = full - np.logaddexp.reduce(np.float64(full), axis=1, keepdims=True)
             gaps = np.where(cached == full, 0, np.abs(cached - full)).max(1)

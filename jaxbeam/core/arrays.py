@@ -47,7 +47,7 @@ def always_jit(fn: Function, **options: Any) -> Function:
 
     A step calls such helpers dozens of times. They are then traced, or compiled, once per shape.
     """
-    jitted = jax.jit(fn, **options)
+    jitted = jax.jit(fn, inline=True, **options)
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:

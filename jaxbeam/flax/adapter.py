@@ -65,11 +65,15 @@ class ModuleModel(Model):
     def init_cache(self, batch: int, length: int, source: Any) -> _ModuleCache | Sequences:
         inputs = self._decoder_inputs(source)
         own = self._allocate(batch, length, inputs)
-        changing = self._changing_parts(own, batch, inputs)
+        parts, axes = jax.tree.leaves(own, is_leaf=is_node), None
+        changing = [part for part in parts if isinstance(part, KVCache)]
+        if not all(map(is_node, parts)):  # Of plain arrays, only tracing the module can tell.
+            changing += self._changing_arrays(own, batch, inputs)
+            one_more = jax.tree.map(lambda x: jnp.concatenate([x, x[:1]]), inputs)
+            larger = jax.eval_shape(lambda: self._allocate(batch + 1, length, one_more))
+            axes = probe_axes(own, larger)
         if not changing:
             return self._uncached().init_cache(batch, length, inputs)
-        one_more = jax.tree.map(lambda x: jnp.concatenate([x, x[:1]]), inputs)
-        axes = probe_axes(own, jax.eval_shape(lambda: self._allocate(batch + 1, length, one_more)))
         # The search makes room in these for the prompt, and for more as beams need it.
         module = Cache.of(_map_kv(lambda node: node.emptied(0), own), axes, batch)
         positions = jnp.zeros(batch, jnp.int32)
@@ -126,19 +130,16 @@ class ModuleModel(Model):
 
         return as_arrays(self.framework.allocate(decode, batch, length))
 
-    def _changing_parts(self, own: Any, batch: int, inputs: dict[str, Any]) -> list[Any]:
-        """Lists the arrays and `KVCache`s of the module's cache that a step writes to."""
+    def _changing_arrays(self, own: Any, batch: int, inputs: dict[str, Any]) -> list[Any]:
+        """Lists the arrays of the module's cache that a step writes to."""
         changing: list[Any] = []
 
         def step(own: Any) -> None:
             zeros = jnp.zeros((batch, 1), jnp.int32)
             _, new = self._decode(zeros, zeros, inputs, jax.tree.map(lambda x: x, own))
             parts = (jax.tree.leaves(x, is_leaf=is_node) for x in (own, new))
-            changing.extend(
-                old
-                for old, new in zip(*parts, strict=True)
-                if isinstance(old, KVCache) or not (is_node(old) or old is new)
-            )
+            pairs = zip(*parts, strict=True)
+            changing.extend(old for old, new in pairs if not (is_node(old) or old is new))
 
         jax.eval_shape(step, own)
         return changing

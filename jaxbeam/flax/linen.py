@@ -18,6 +18,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
 
     It has the same name, so that Linen gives its parameters the same names. Without `decode` it
     computes what Flax's does. With `decode` it takes any number of tokens per call.
+    `jaxbeam.nnx.MultiHeadAttention` takes the same four settings.
 
     Attributes:
         num_kv_heads: Fewer heads for keys and values, each shared by a group of query heads.

@@ -159,14 +159,10 @@ def _undo_failed_step(beams: Beams, before: Beams, independent: bool) -> Beams:
     Where beams compete, one NaN means that none of the example's can be trusted.
     """
 
-    def ended(status: Status) -> Beams:
-        return before.replace(
-            score=jnp.full_like(before.score, -jnp.inf),
-            status=jnp.full_like(before.status, int(status)),
-        )
-
     broken = beams.has(Status.NAN)
     if not independent:
         broken = jnp.broadcast_to(broken.any(1, keepdims=True), broken.shape)
     stuck = beams.has(Status.EMPTY).all(1, keepdims=True) & before.live
-    return where(broken, ended(Status.NAN), where(stuck, ended(Status.DEAD_END), beams))
+    status = jnp.where(broken, int(Status.NAN), int(Status.DEAD_END)).astype(jnp.int32)
+    ended = before.replace(score=jnp.full_like(before.score, -jnp.inf), status=status)
+    return where(broken | stuck, ended, beams)

@@ -4,10 +4,13 @@ import shlex
 import signal
 import subprocess
 import sys
+import warnings
 
+import jax
 import pytest
 
 import jaxbeam as jb
+from jaxbeam.__main__ import main
 from jaxbeam.core.display import visible
 from jaxbeam.text import lines
 
@@ -27,9 +30,26 @@ def run(*arguments, stdin=b""):
     return done.returncode, done.stdout.decode().split("\n")[:-1], done.stderr.decode()
 
 
-def test_output_line_i_belongs_to_input_line_i(command, checkpoint, tmp_path):
+@pytest.fixture
+def run_here(command, monkeypatch, capsys):
+    """Like `run` on the command, but in this process, where programs are compiled already."""
+
+    def run_here(*arguments):
+        monkeypatch.setattr(sys, "argv", ["jaxbeam", *map(str, [*command[3:], *arguments])])
+        monkeypatch.setattr(jax.config, "update", lambda *setting: None)
+        monkeypatch.setattr(signal, "signal", lambda *handler: None)
+        monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+        with pytest.raises(SystemExit) as stop:
+            main()
+        output, errors = capsys.readouterr()
+        return stop.value.code, output.split("\n")[:-1], errors
+
+    return run_here
+
+
+def test_output_line_i_belongs_to_input_line_i(run_here, checkpoint, tmp_path):
     (tmp_path / "in.txt").write_bytes("\ufeffone\r\n\r\n  \r\ntwo\u2028é".encode())
-    status, output, errors = run(*command, "--task-prefix", "a: ", "--input", tmp_path / "in.txt")
+    status, output, errors = run_here("--task-prefix", "a: ", "--input", tmp_path / "in.txt")
     first, last = jb.Pipeline.load(checkpoint("t5"))(["a: one", "a: two\u2028é"], max_new_tokens=6)
     assert (status, output) == (0, [visible(first[0].text), "", "", visible(last[0].text)])
     assert errors.splitlines() == [
@@ -37,15 +57,13 @@ def test_output_line_i_belongs_to_input_line_i(command, checkpoint, tmp_path):
     ]
 
 
-def test_json_lines_and_streaming_escape_control_characters(command):
-    _, output, _ = run(
-        *command, "--choices", "a\n\x9b", "--choices", "é", "--num-decodes", "3", stdin=b"x\n\n"
-    )
+def test_json_lines_and_streaming_escape_control_characters(run_here):
+    _, output, _ = run_here("--choices", "a\n\x9b", "--choices", "é", "--num-decodes", "3", "x", "")
     assert "\x9b" not in output[0]
     hypotheses, blank = (json.loads(line)["hypotheses"] for line in output)
     assert (sorted(x["text"] for x in hypotheses), blank) == (["a\n\x9b", "é"], [])
     assert hypotheses[0]["score"] >= hypotheses[1]["score"]
-    assert run(*command, "--choices", "é\n\x1b", "--stream", "x", "", "y")[1] == [
+    assert run_here("--choices", "é\n\x1b", "--stream", "x", "", "y")[1] == [
         r"é\n\x1b",
         "",
         r"é\n\x1b",
