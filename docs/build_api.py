@@ -38,7 +38,7 @@ def definitions(path):
 
 
 def definition(name):
-    public = operator.attrgetter(name)(jaxbeam)
+    public = inspect.unwrap(operator.attrgetter(name)(jaxbeam))
     return definitions(inspect.getsourcefile(public))[public.__name__]
 
 

@@ -3,8 +3,8 @@
 from jaxbeam import axlearn, processors, rules
 from jaxbeam.adapters.closures import from_closure, from_function
 from jaxbeam.adapters.ensemble import ensemble
-from jaxbeam.api.checker import CacheMismatch, check_model
 from jaxbeam.api.engine import Engine, EngineUpdate
+from jaxbeam.api.model_check import CacheMismatch, check_model
 from jaxbeam.api.options import Options
 from jaxbeam.api.running import Update
 from jaxbeam.api.scoring import score

@@ -142,9 +142,9 @@ def rows_run(monkeypatch):
 
     def counting(self, *args):
         before = np.array(self._state.step)
-        done = run(self, *args)
+        flags = run(self, *args)
         runs.append((len(before), (np.asarray(self._state.step) - before).max()))
-        return done
+        return flags
 
     monkeypatch.setattr(batch.Batch, "_run", counting)
     return runs

@@ -120,8 +120,9 @@ def _as_batch(keywords: dict[str, Any]) -> dict[str, Any]:
     """Gives one example's arguments the batch axis that a search expects, where they lack it."""
     changes = {}
     for name, depth in {"prompt": 1, "forced_prefix": 1, "required_phrases": 2}.items():
-        if keywords.get(name) is not None and _depth(keywords[name]) <= depth:
-            changes[name] = _with_axis(keywords[name])
+        value = keywords.get(name)
+        if value is not None and _depth(value) <= depth:
+            changes[name] = _with_axis(value)
     if "prompt" in changes:
         for name in ("source", "prompt_mask", "source_mask"):
             if keywords.get(name) is not None:
@@ -130,13 +131,21 @@ def _as_batch(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def _depth(ids: Any) -> int:
-    if isinstance(ids, list | tuple):
-        return 1 + (_depth(ids[0]) if ids else 0)
-    return np.ndim(ids)
+    if not isinstance(ids, list | tuple):
+        return np.ndim(ids)
+    if ids and isinstance(ids[0], list | tuple) and not ids[0]:
+        return 3  # No phrase is empty, so this empty list stands for a whole example.
+    return 1 + (_depth(ids[0]) if ids else 0)
 
 
 def _with_axis(value: Any) -> Any:
-    leaves = jax.tree.leaves(value)
-    if isinstance(value, list | tuple | str) and not any(map(np.ndim, leaves)):
+    """Lists of ids stay lists. Any other list of numbers, in a source too, becomes an array."""
+    if isinstance(value, list | tuple | str) and all(
+        np.ndim(x) == 0 and not isinstance(x, float) for x in jax.tree.leaves(value)
+    ):
         return [value]
-    return jax.tree.map(lambda x: np.asarray(x)[None], value)
+    return jax.tree.map(
+        lambda x: checks.as_array(x)[None],
+        value,
+        is_leaf=lambda x: isinstance(x, list) and not any(map(np.ndim, jax.tree.leaves(x))),
+    )

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxbeam.core import checks
 from jaxbeam.core.arrays import array_module, resize
 from jaxbeam.core.model import Tokens
 from jaxbeam.engine.compilation import Compiled, is_transformed
@@ -17,8 +18,7 @@ def as_key(key: Any, batch: int) -> Array:
     """Returns a typed key, or one per example."""
     if getattr(key, "dtype", None) == np.uint32:
         key = jax.random.wrap_key_data(key)
-    is_key = hasattr(key, "dtype") and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
-    if not is_key or key.shape not in ((), (batch,)):
+    if not checks.is_key(key) or key.shape not in ((), (batch,)):
         raise TypeError("prng_key must be a key, such as jax.random.key(0), or one per example.")
     return key
 
@@ -30,6 +30,7 @@ def example_keys(key: Array, prompt: Tokens, source: Any) -> Array:
     """
     if key.ndim:
         return jax.random.key_data(key)
+    source = jax.tree.map(lambda x: jax.random.key_data(x) if checks.is_key(x) else x, source)
     if is_transformed() or not is_local((key, prompt, source)):
         return _derive(key, prompt, source)
     # On the host, so that only the number of examples can compile anything.

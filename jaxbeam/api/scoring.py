@@ -87,6 +87,8 @@ def _score_padded(
 ) -> Finished | None:
     """Scores at round sizes, which similar calls share. Returns None if that gives only NaN."""
     sizes, batch = sizing.round_sizes(given, model.traits), len(examples[-1])
+    if given.prompt == 1:  # Then there is nothing to read before the continuation.
+        sizes = sizes._replace(prompt=1)
     rows = np.arange(batch)
     if model.traits.regroupable:
         rows = np.resize(rows, sizing.Places(model, sizes.output, None).for_examples(batch))

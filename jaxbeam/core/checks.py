@@ -27,10 +27,15 @@ def is_traced_or_sharded(value: Any) -> bool:
     )
 
 
+def is_key(value: Any) -> bool:
+    """Says whether `value` is an array of typed random keys, which NumPy cannot hold."""
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def as_array(value: Any) -> Any:
     """Keeps values on the host where it can, because there they can be checked even in `jit`."""
     try:
-        return value if is_traced_or_sharded(value) else np.asarray(value)
+        return value if is_traced_or_sharded(value) or is_key(value) else np.asarray(value)
     except jax.errors.TracerArrayConversionError:
         return jnp.asarray(value)
 

@@ -26,6 +26,11 @@ def is_opaque(value: Any) -> bool:
     return isinstance(value, Opaque)
 
 
+def has_opaque(tree: Any) -> bool:
+    """Says whether a pytree holds any such function."""
+    return any(map(is_opaque, jax.tree.leaves(tree, is_leaf=is_opaque)))
+
+
 def as_pytree(fn: Callable[..., Any]) -> Any:
     """Returns `fn` if it is a pytree already, as a `jax.tree_util.Partial` is, or else wraps it."""
     return Opaque(fn) if jax.tree_util.all_leaves([fn]) else fn

@@ -1,19 +1,19 @@
 """Examples that run in one program. Each has a place, which is given away as soon as it ends."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxbeam.core.arrays import array_module
 from jaxbeam.core.result import Result
-from jaxbeam.engine import callback, programs
+from jaxbeam.engine import programs
 from jaxbeam.engine.baking import Baked
 from jaxbeam.engine.compilation import Compiled, loop_mode
 from jaxbeam.engine.job import Job
 from jaxbeam.engine.sharding import is_local
-from jaxbeam.engine.tracing import Traces
 from jaxbeam.search.loop import NO_PAUSE
 from jaxbeam.search.state import Request, Sizes, State
 from jaxbeam.search.trace_back import essentials
@@ -32,10 +32,10 @@ class Batch:
     for the first example in it, and for those behind it that cost about as much.
     """
 
-    def __init__(self, queue: Collection[Job], traces: Callable[[], Traces]) -> None:
+    def __init__(self, queue: Collection[Job]) -> None:
         first = next(iter(queue))
         self._model, self._search, self._places = first.model(), first.search, first.places
-        self._traces, self._loop, self._mesh = traces, first.call.loop, first.mesh
+        self._traces, self._loop, self._mesh = first.traces, first.call.loop, first.mesh
         self._is_pinned = first.is_pinned
 
         # Every place is as wide as the widest example, so much shorter ones get another batch.
@@ -73,10 +73,10 @@ class Batch:
         examples, _, group = self._opening(queue)
         with self._mesh():
             arguments = (self._model, self._search, self._request(examples, group), self._sizes)
-            state = programs.start.shapes(*arguments, traces=self._traces())
+            state = programs.start.shapes(*arguments, traces=self._traces)
             if with_loop:
                 controls = (np.zeros(group, bool), _pause(1, 1))
-                programs.run.shapes(*arguments[:2], state, *controls, traces=self._traces())
+                programs.run.shapes(*arguments[:2], state, *controls, traces=self._traces)
         return state
 
     def accepts(self, job: Job) -> bool:
@@ -138,15 +138,16 @@ class Batch:
             self._has_queued, self._bakes = True, self._bakes and streams
             fewer = self._places.fewer(fewer, has_queued=True)
 
-        listens = any(job.callback for job in self._jobs.values())
+        listens = any(job.call.callback for job in self._jobs.values())
         if listens:
             self._tell_callbacks(errors)  # of a step that `start` has taken
         pause_at = len(self._owners) - self._group if is_awaited else fewer * (not self._is_pinned)
-        done = self._run(*((1, 1) if streams or listens else (NO_PAUSE, pause_at + 1)))
-        if listens:
-            done = self._tell_callbacks(errors)
+        done, is_full = self._run(*((1, 1) if streams or listens else (NO_PAUSE, pause_at + 1)))
         if streams:
-            self._settle(~done)
+            self._settle()
+        if np.asarray(is_full):
+            self._state = self._call(programs.grow, self._state)
+        done = self._tell_callbacks(errors) if listens else np.asarray(done)
         return self._collect(done, streams) if (done & (self._owners != _VACANT)).any() else []
 
     @property
@@ -195,7 +196,11 @@ class Batch:
             job, rows = examples[0]
             spare = job.request(rows[:1].repeat(padding), sizes)
             parts.append(spare.replace(example=np.full(padding, _VACANT, np.int32)))
-        return parts[0] if len(parts) == 1 else jax.tree.map(lambda *x: np.concatenate(x), *parts)
+        return (
+            parts[0]
+            if len(parts) == 1
+            else jax.tree.map(lambda *x: array_module(*x).concatenate(x), *parts)
+        )
 
     def _start(self, examples: Examples, group: int) -> State:
         request = self._request(examples, group)
@@ -213,8 +218,8 @@ class Batch:
         self._owners, self._rows = self._owners[places], self._rows[places]
         self._owners[len(kept) :] = _VACANT
 
-    def _run(self, max_steps: int, min_active: int) -> np.ndarray:
-        """Runs the loop, and grows the cache if that stopped it. Returns which places are done."""
+    def _run(self, max_steps: int, min_active: int) -> tuple[Any, Any]:
+        """Sets the loop going. Returns which places will be done, and if the cache will be full."""
         bakes = self._bakes and self._loop == "lax" and is_local(self._model)
         program, model = (
             (programs.run_baked, Baked(self._model)) if bakes else (programs.run, self._model)
@@ -226,9 +231,7 @@ class Batch:
             _pause(max_steps, min_active),
         )
         self._state, done, is_full = self._call(program, model, *arguments)
-        if np.asarray(is_full):
-            self._state = self._call(programs.grow, self._state)
-        return np.asarray(done)
+        return done, is_full
 
     def _tell_callbacks(self, errors: list[Exception]) -> np.ndarray:
         """Tells of each step not yet told, stops where asked, and returns which places are done."""
@@ -236,29 +239,19 @@ class Batch:
         beams, step, done = jax.tree.map(np.array, (state.beams, state.step, state.done))
         stop = np.zeros(len(done), bool)
         for place in np.flatnonzero(self._owners != _VACANT).tolist():
-            job, row = self._jobs.get(self._owners[place]), int(self._rows[place])
-            if job is None or job.callback is None or step[place] <= job.told[row]:
-                if job is not None and step[place] == job.stopped_at.get(row):
-                    stop[place] = True
-                continue
-            job.told[row], example = step[place], job.name if job.is_shared else row
-            try:
-                stop[place] = callback.tell(job.callback, example, place, beams, step, done)
-            except Exception as error:
-                stop[place] = True
-                errors.append(error)
-            if stop[place]:
-                job.stopped_at[row] = step[place]
+            if job := self._jobs.get(self._owners[place]):  # A callback may have cancelled it.
+                news = (place, beams, step, done)
+                stop[place] = job.tell_callback(int(self._rows[place]), *news, errors)
         if not stop.any():
             return done
         halted = self._call(programs.halt, self._search, state.without_cache(), stop)
         self._state = halted.replace(cache=state.cache)
         return done | stop
 
-    def _settle(self, running: np.ndarray) -> None:
+    def _settle(self) -> None:
         tokens = self._call(programs.settled, *essentials(self._search, self._state))
         ids, lengths = np.asarray(tokens.ids), np.asarray(tokens.lengths)
-        for job, places in self._by_job(running):
+        for job, places in self._by_job(self._owners != _VACANT):
             for place, row in zip(places.tolist(), self._rows[places].tolist(), strict=True):
                 if lengths[place] > len(job.settled[row]):
                     job.settled[row] = ids[place, : lengths[place]].tolist()
@@ -284,7 +277,7 @@ class Batch:
 
     def _call(self, program: Compiled[Any], *args: Any) -> Any:
         with loop_mode(self._loop), self._mesh():
-            return program(*args, traces=self._traces())
+            return program(*args, traces=self._traces)
 
 
 def _count(examples: Examples) -> int:

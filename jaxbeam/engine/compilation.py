@@ -11,7 +11,7 @@ import jax
 from jax.extend import core
 
 from jaxbeam.core.arrays import as_arrays, is_debugging
-from jaxbeam.core.functions import Opaque, is_opaque
+from jaxbeam.core.functions import Opaque, has_opaque, is_opaque
 from jaxbeam.engine.tracing import Signature, Trace, Traces
 
 Out = TypeVar("Out")
@@ -44,7 +44,7 @@ class Compiled(Generic[Out]):
     def __call__(self, *args: Any, traces: Traces | None = None) -> Out:
         if is_debugging():
             return self._fn(*as_arrays(args))
-        if is_transformed() and any(map(is_opaque, jax.tree.leaves(args, is_leaf=is_opaque))):
+        if is_transformed() and has_opaque(args):
             # What the functions capture may be traced, and must not outlive this call.
             return jax.jit(lambda *args: self._fn(*args))(*args)
         return self._with_program(lambda program, *inputs: program.jitted(*inputs), args, traces)
@@ -61,7 +61,7 @@ class Compiled(Generic[Out]):
         if functions:
             arrays = tuple([None if is_opaque(x) else x for x in part] for part in arrays)
         # Shapes are in the key, because one `jit` would keep a program for each of them for good.
-        types = tuple((x.shape, x.dtype) if hasattr(x, "shape") else type(x) for x in leaves)
+        types: Any = tuple((x.shape, x.dtype) if hasattr(x, "shape") else type(x) for x in leaves)
         variants, known = self._variants((structures, types)), traces or Traces()
 
         def trace(use: _Use) -> Trace:

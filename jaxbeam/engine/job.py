@@ -7,17 +7,19 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxbeam.core import checks
 from jaxbeam.core.arrays import resize
-from jaxbeam.core.functions import is_opaque
+from jaxbeam.core.functions import has_opaque, is_opaque
 from jaxbeam.core.model import Model, Tokens
 from jaxbeam.core.result import Result, Status
-from jaxbeam.engine import sizing
+from jaxbeam.engine import callback, sizing
 from jaxbeam.engine.call import Call, resized
 from jaxbeam.engine.isolation import InCallersRows, OneAtATime
 from jaxbeam.engine.sharding import is_local, on_automatic_mesh
-from jaxbeam.engine.tracing import ByIdentity, as_key
+from jaxbeam.engine.tracing import ByIdentity, Traces, as_key
 from jaxbeam.processors.base import Processor
 from jaxbeam.search.state import Request, Sizes
+from jaxbeam.search.strategy import Beams
 
 _USUAL_OUTPUT = 128  # Keys that an example has besides its prompt's, for comparing their costs.
 _LARGE_BYTES = 2**22
@@ -33,16 +35,14 @@ class Job:
         is_isolated: The model sees each example as a batch of its own.
         can_refill: The model's cache lets an example start while others run.
         needs_queue: Examples may have to wait for a place that another has left.
+        traces: What the call's functions computed, and captured, when they were first traced.
         waiting: The rows that have no place yet, those with the most tokens first.
         settled: For each row, the tokens that its best result is sure to start with.
         sent: For each row, how many of those have been passed on.
-        told: For each row, of how many steps the callback has heard.
-        stopped_at: The step at which the callback stopped a row, in case the row starts again.
     """
 
     def __init__(self, name: int, call: Call, is_shared: bool, min_output: int = 0) -> None:
         self.name, self.call, self.is_shared, self._min_output = name, call, is_shared, min_output
-        self.callback = call.callback
         (self._model, search, request), self.mesh = on_automatic_mesh((call.model, *call.split()))
         as_given = call.loop == "python" or not is_local(request)
         # Copied, because the caller may go on to change its arrays.
@@ -58,7 +58,13 @@ class Job:
         self.is_pinned = as_given or not (
             (regroupable or was_asked) and (processors_agree or self.needs_queue)
         )
-        self.is_isolated = not (self.is_pinned or call.model.traits.regroupable)
+        # A request's functions are traced when it is added, for a batch of one at its own sizes.
+        # Were they called on any other shape, they would be traced again, with later captures.
+        self.traces = Traces()
+        self._keeps_shapes = is_shared and has_opaque((call.model, search))
+        self.is_isolated = not self.is_pinned and (
+            not call.model.traits.regroupable or (is_shared and has_opaque(call.model))
+        )
         self.search = search.replace(
             on_logits=tuple(map(self._in_callers_rows, search.on_logits)),
             on_log_probs=tuple(map(self._in_callers_rows, search.on_log_probs)),
@@ -66,8 +72,8 @@ class Job:
 
         self.unfinished = np.ones(call.batch, bool)
         self.settled: list[list[int]] = [[] for _ in range(call.batch)]
-        self.sent, self.told = np.zeros((2, call.batch), int)
-        self.stopped_at: dict[int, int] = {}
+        self.sent, self._told = np.zeros((2, call.batch), int)
+        self._stops_at: dict[int, int] = {}
         self.can_refill = True
         self.queued_as: Hashable = None
         self._result: Any = None
@@ -92,13 +98,14 @@ class Job:
             return self.name
         leaves, structure = jax.tree.flatten(self.search, is_leaf=is_opaque)
         shared = tuple(ByIdentity(x.fn) if is_opaque(x) else as_key(x) for x in leaves)
-        request, sizes = self._request, self.call.sizes
+        request = self._request
         can_pad = isinstance(request.source, Tokens) and self._model.traits.pads_source
         own, layout = jax.tree.flatten(
             (None if can_pad else request.source, request.key, request.settings)
         )
         types = tuple((x.shape, x.dtype) for x in own)
-        how = (self.is_exact and sizes, self.is_isolated, self.call.batch_size)
+        sizes = (self.is_exact or self._keeps_shapes) and self.sizes(np.arange(self.call.batch))
+        how = (sizes, self.is_isolated, self.call.batch_size, self.traces.fingerprint())
         return structure, shared, layout, types, how, as_key(self.call.needed_ids())
 
     def costs(self, rows: Any) -> Any:
@@ -133,12 +140,35 @@ class Job:
             source=(request.example, source) if self.is_isolated else source,
         )
 
+    def tell_callback(
+        self, row: int, place: int, beams: Beams, step: Any, done: Any, errors: list[Exception]
+    ) -> bool:
+        """Tells of the step that `row` has taken at `place` of a state. Returns whether to stop.
+
+        What the callback raises is added to `errors`, and stops the row. A row that has started
+        again is not told of twice, but stops where it did before.
+        """
+        if self.call.callback is not None and step[place] > self._told[row]:
+            self._told[row], example = step[place], self.name if self.is_shared else row
+            try:
+                stops = callback.tell(self.call.callback, example, place, beams, step, done)
+            except Exception as error:
+                stops = True
+                errors.append(error)
+            if stops:
+                self._stops_at[row] = self._told[row]
+        return self._stops_at.get(row) == step[place]
+
     def blames_padding(self, part: Result) -> bool:
         """Says whether these results may be NaN only because the model saw more than it can take.
 
         A table of positions that is just long enough for the call gives NaN past its end.
         """
         return not self.is_exact and bool(((part.status == Status.NAN) & (part.lengths == 0)).all())
+
+    def stop_padding(self, rows: np.ndarray) -> None:
+        """Prepares to run again at exact sizes. The step that `rows` wasted does not count."""
+        self.is_exact, self._told[rows] = True, 0
 
     def store(self, rows: np.ndarray, part: Result, streams: bool) -> None:
         """Keeps the results of `rows`. If it `streams`, each one's best is now settled."""
@@ -167,7 +197,8 @@ class Job:
         return None if self.unfinished.any() else jax.device_put(self._result)
 
     def _in_callers_rows(self, processor: Processor) -> Processor:
-        as_it_is = processor.regroupable or self.is_pinned
+        keeps_shapes = self.is_shared and has_opaque(processor)
+        as_it_is = self.is_pinned or (processor.regroupable and not keeps_shapes)
         return processor if as_it_is else InCallersRows(processor, self.call.batch)
 
 
@@ -175,7 +206,9 @@ def _sequences(request: Request) -> list[Any]:
     return [x for x in (request.prompt, request.source) if isinstance(x, Tokens)]
 
 
-def _copied(x: Any) -> np.ndarray:
+def _copied(x: Any) -> Any:
+    if checks.is_key(x):
+        return x
     x = np.asarray(x)
     is_repeated = x.ndim > 1 and x.strides[0] == 0  # A shared setting stays one row in memory.
     return np.broadcast_to(x[0].copy(), x.shape) if is_repeated else x.copy()

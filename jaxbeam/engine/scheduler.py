@@ -12,7 +12,6 @@ from jaxbeam.core.result import Result
 from jaxbeam.engine.batch import Batch
 from jaxbeam.engine.call import Call
 from jaxbeam.engine.job import Job
-from jaxbeam.engine.tracing import Traces
 
 _MOST_BATCHES = 8
 
@@ -44,7 +43,6 @@ class Scheduler:
         self._batches: dict[Batch, Hashable] = {}  # with their kinds
         self._news: dict[int, Progress] = {}
         self._errors: list[Exception] = []
-        self._traces = Traces()
         self._lock = threading.RLock()
         self._is_stepping = self._was_cut_short = False
 
@@ -55,24 +53,20 @@ class Scheduler:
     def submit(self, call: Call, is_shared: bool = False, min_output: int = 0) -> int:
         """Checks a call against the model and queues it. Returns its name."""
         with self._lock:
-            self._traces = Traces()  # So that the call sees what functions capture now.
             job = Job(next(self._names), call, is_shared, min_output)
             if call.loop == "lax":
                 self._try_out(job)
-            self._was_cut_short, was_cut_short = True, self._was_cut_short
-            self._jobs[job.name] = job
-            self._enqueue(job)
-            self._was_cut_short = was_cut_short
+            with self._changing():
+                self._jobs[job.name] = job
+                self._enqueue(job)
             return job.name
 
     def cancel(self, name: int) -> None:
         """Forgets a call, and any news of it. It may have ended already."""
-        with self._lock:
-            self._was_cut_short, was_cut_short = True, self._was_cut_short
+        with self._lock, self._changing():
             self._news.pop(name, None)
             if (job := self._jobs.pop(name, None)) is not None:
                 self._withdraw(job)
-            self._was_cut_short = was_cut_short
 
     def step(self) -> list[Progress]:
         """Admits waiting examples and decodes. Raises what a callback has raised, if one has."""
@@ -83,11 +77,10 @@ class Scheduler:
                 self._is_stepping = True
                 if self._was_cut_short:
                     self._start_again()
-                self._was_cut_short = True
-                self._admit()
-                for batch in list(self._batches):
-                    self._step(batch)
-                self._was_cut_short = False
+                with self._changing():
+                    self._admit()
+                    for batch in list(self._batches):
+                        self._step(batch)
             finally:
                 self._is_stepping = False
             if self._errors:
@@ -95,11 +88,18 @@ class Scheduler:
             news, self._news = [*self._news.values()], {}
             return news
 
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Unless the block reaches its end, the next step rebuilds all else from the jobs."""
+        before, self._was_cut_short = self._was_cut_short, True
+        yield
+        self._was_cut_short = before
+
     def _try_out(self, job: Job) -> None:
         """Traces the job's first programs, to refuse it if it is bad and to see how it can run."""
 
         def trace() -> None:
-            state = Batch([job], lambda: self._traces).trace([job], with_loop=job.is_shared)
+            state = Batch([job]).trace([job], with_loop=self._streams)
             job.call.check(state.vocab_size)
             job.can_refill = state.cache.is_per_example()
 
@@ -108,14 +108,10 @@ class Scheduler:
         except Exception:
             # A model may take no more positions than the call needs, and not have said so. Any
             # other fault is raised again below.
-            if job.is_exact:
-                raise
             job.is_exact = True
-        else:
-            if job.can_refill or job.is_pinned or not job.needs_queue:
-                return
-        trace()
-        if not (job.can_refill or job.is_pinned) and job.needs_queue:
+        if job.is_exact:
+            trace()
+        if job.needs_queue and not (job.can_refill or job.is_pinned):
             job.is_isolated = True
             trace()
 
@@ -142,6 +138,7 @@ class Scheduler:
             if job.unfinished.any():
                 self._enqueue(job)
             self._publish(job)
+        self._was_cut_short = False
 
     def _admit(self) -> None:
         for kind in sorted(self._queues, key=lambda kind: next(iter(self._queues[kind]))):
@@ -151,7 +148,7 @@ class Scheduler:
                 if (batch := next((batch for batch in own if batch.accepts(first)), None)) is None:
                     if len(self._batches) >= (_MOST_BATCHES if self._streams else 1):
                         return  # Nothing overtakes it, or the batches might never end.
-                    batch = Batch(queue, lambda: self._traces)
+                    batch = Batch(queue)
                     self._batches[batch] = kind
                 with _naming([first]):
                     started = batch.admit(queue)
@@ -174,7 +171,7 @@ class Scheduler:
         for job, rows, part in ended:
             if job.blames_padding(part):
                 self._withdraw(job)
-                job.is_exact = True
+                job.stop_padding(rows)
                 self._enqueue(job)
             else:
                 job.store(rows, part, self._streams)

@@ -4,6 +4,7 @@ Two traces with the same fingerprint do the same to their inputs and to the arra
 captured. So a program compiled for one serves the other, given the other's arrays.
 """
 
+import hashlib
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from jax.extend import core
 
 # Of these, a search needs only the function itself. Their derivatives are new objects each time.
 _WITH_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+_SMALL = 2**16
 
 
 class Signature(NamedTuple):
@@ -54,6 +56,7 @@ class Trace:
         # Nothing keeps JAX's own copies of NumPy arrays: while one lives, JAX goes on using it
         # even after the original has been changed in place.
         self.constants = [x if isinstance(x, jax.Array) else _on_device(x) for x in closed.consts]
+        self._is_copy = [not isinstance(x, jax.Array) for x in closed.consts]
         jaxpr = closed.jaxpr
         inputs = [*jaxpr.constvars, *jaxpr.invars]
         names = jaxpr.debug_info._replace(arg_names=("",) * len(inputs))
@@ -61,22 +64,37 @@ class Trace:
         self._structure = jax.tree.structure(shapes)
         self.fingerprint = (self._structure, _fingerprint(self._jaxpr))
 
+    def constants_key(self) -> Hashable:
+        """Returns a key for the captured arrays. JAX's never change, so large ones go unread."""
+        return tuple(
+            _content(x)
+            if is_copy or (x.size < _SMALL and jnp.issubdtype(x.dtype, jnp.number))
+            else ByIdentity(x)
+            for x, is_copy in zip(self.constants, self._is_copy, strict=True)
+        )
+
     def __call__(self, constants: list[Any], arrays: list[Any]) -> Any:
         outputs = jax.core.eval_jaxpr(self._jaxpr, (), *constants, *arrays)
         return jax.tree.unflatten(self._structure, outputs)
 
 
 class Traces:
-    """Traces each function once per signature. Whoever wants to see new captures starts anew."""
+    """Traces each function once per signature, and so keeps what it captured at that time."""
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, Trace] = {}
+        self._known: dict[tuple[ByIdentity, Signature], Trace] = {}
 
     def get(self, fn: Callable[..., Any], signature: Signature) -> Trace:
         key = (ByIdentity(fn), signature)
         if (trace := self._known.get(key)) is None:
             trace = self._known[key] = Trace(fn, signature)
         return trace
+
+    def fingerprint(self) -> Hashable:
+        """Returns a key that is equal if the same functions did the same, with equal arrays."""
+        return tuple(
+            (fn, trace.fingerprint, trace.constants_key()) for (fn, _), trace in self._known.items()
+        )
 
 
 class ByIdentity:
@@ -105,6 +123,10 @@ def as_key(value: Any) -> Hashable:
         array = np.asarray(value)
         return array.dtype, array.shape, array.tobytes()
     return value if isinstance(value, Hashable) else ByIdentity(value)
+
+
+def _content(array: Any) -> Hashable:
+    return hashlib.sha256(np.ascontiguousarray(array).view(np.uint8).data).digest()
 
 
 def _on_device(constant: Any) -> jax.Array:

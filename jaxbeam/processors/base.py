@@ -17,7 +17,7 @@ class Context(PyTree):
     """The search so far, before a token is chosen.
 
     Attributes:
-        history: [B, K, P + T]. The decoder's prompt, then the hypothesis, then padding.
+        history: [B, K, M]. The decoder's prompt, then the hypothesis, then any amount of padding.
         lengths: [B]. How much of `history` is real.
         step: [B]. How many tokens have been generated.
         limit: [B]. How many may be.

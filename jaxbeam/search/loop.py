@@ -79,7 +79,7 @@ def first_state(
     )
     context = state.context(search)
     tracked = as_arrays(tuple(tracker.init(context) for tracker in search.trackers))
-    lengths = filled.read + (filled.output is None)
+    lengths = filled.read + int(filled.output is None)
     return state.replace(step=lengths - prompt.lengths, lengths=lengths, tracked=tracked)
 
 

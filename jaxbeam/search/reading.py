@@ -45,9 +45,13 @@ def read_prompts(
     cache = Cache.of(value, model.cache_axes(value), batch).reserve(sizes.prompt)
     predicts = may_predict and model.traits.predicts
     read = prompt.lengths if predicts else prompt.lengths - 1
-    if may_predict and not predicts and sizes.prompt == 1:
-        return Prefilled(cache, read, in_lockstep=False)  # A start token alone: nothing to read.
-    if (filled := model.prefill(prompt.replace(lengths=read), cache.value)) is not None:
+    is_empty = sizes.prompt == 1 and not predicts  # A start token alone: nothing to read.
+    if is_empty and may_loop:
+        return Prefilled(cache, read, in_lockstep=False)
+    filled = model.prefill(prompt.replace(lengths=read), jax.tree.map(lambda x: x, cache.value))
+    if filled is not None and is_empty:  # The call has only shown that the model can do it.
+        return Prefilled(cache, read, in_lockstep=False)
+    if filled is not None:
         cache = cache.replace(value=as_arrays(filled[1]))
         return Prefilled(cache, read, False, filled[0] if predicts else None)
     if not may_loop:

@@ -59,10 +59,10 @@ class Pipeline:
         model: Model,
         tokenizer: Tokenizer,
         layers: Sequence[dict[str, Any]],
-        context: int | None,
+        max_source_length: int | None,
     ) -> None:
         self.model, self.tokenizer = model, tokenizer
-        self._layers, self._source_context = layers, context
+        self._layers, self._max_source_length = layers, max_source_length
 
     @classmethod
     def load(
@@ -154,7 +154,7 @@ class Pipeline:
                 f"model's context of {context}. Shorten it or lower max_new_tokens."
             )
         most = values["max_input_tokens"] or (
-            None if self.model.traits.start_id is None else self._source_context
+            None if self.model.traits.start_id is None else self._max_source_length
         )
         if most is not None and len(ids) > most:
             raise ValueError(

@@ -102,6 +102,18 @@ def test_draws_follow_the_source_and_not_its_place():
     assert jax.jit(draw)(FRAMES[::-1]).to_lists() == [second, first]
 
 
+def test_a_request_may_bring_keys_and_lists_of_numbers():
+    def pick(tokens, lengths, source):
+        return source["logits"] + 0 * jax.vmap(jax.random.uniform)(source["key"])[:, None]
+
+    engine = jb.Engine(
+        jb.from_function(pick, takes_source=True), search=jb.greedy, max_new_tokens=1
+    )
+    for logits in ([0.0, 1.0], [1.0, 0.0]):
+        engine.add([0], source={"logits": logits, "key": KEY})
+    assert [update.tokens for update in engine.step()] == [[1], [0]]
+
+
 @pytest.mark.parametrize(
     ("name", "source", "message"),
     [

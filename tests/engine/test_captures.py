@@ -1,5 +1,6 @@
 """A search sees what a function captures now, and compiles again only if it must."""
 
+import contextlib
 import dataclasses
 import gc
 import types
@@ -92,6 +93,35 @@ def test_a_model_sees_a_global_and_so_does_a_request_added_later(monkeypatch):
         monkeypatch.setitem(globals(), "FAVOURITE", token)
         engine.add([1])
         assert (first_token(model), engine.step()[0].tokens) == (token, [token])
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jb.processors.regroupable])
+def test_a_request_keeps_what_was_captured_when_it_was_added(wrap):
+    def favour(scores, context):
+        return scores + 9 * bias
+
+    def interrupt_once(event):
+        if event.step == 2 and not interrupted:
+            interrupted.append(True)
+            raise KeyboardInterrupt
+
+    chain, interrupted, results, bias = [wrap(favour)], [], {}, one_hot(3)
+    engine = jb.Engine(
+        jb.from_function(falling), search=jb.greedy, max_new_tokens=4, processors=chain
+    )
+    engine.add([1], callback=interrupt_once)
+    engine.step()
+    for token in (4, 3, 5):
+        in_place(bias, token)
+        engine.add([1])
+    bias = one_hot(0)[:2]
+    with pytest.raises((TypeError, ValueError), match="shapes"):
+        engine.add([1])
+    while len(engine):
+        with contextlib.suppress(KeyboardInterrupt):
+            results |= {x.request: x.result.to_lists()[0][0] for x in engine.step() if x.result}
+    assert results == {name: [token] * 4 for name, token in enumerate((3, 4, 3, 5))}
+    assert interrupted
 
 
 def test_a_function_may_capture_what_vmap_traces():

@@ -153,8 +153,10 @@ def test_a_model_that_cannot_take_padding_gets_none(slices):
     module, tokens = Short(slices), np.int32([[2, 3]])
     variables = kinds.weights(jax.eval_shape(module.init, KEY, tokens))
     model, forward = jb.from_linen(module, variables), jax.jit(module.apply)
-    result = jb.greedy(model, tokens, max_new_tokens=4)
+    events = []
+    result = jb.greedy(model, tokens, max_new_tokens=4, callback=events.append)
     (output,) = result.to_lists()[0]
+    assert [event.token for event in events] == output
     assert (
         np.asarray(forward(variables, np.int32([[2, 3, *output]])))[0, 1:5].argmax(1).tolist()
         == output

@@ -111,6 +111,12 @@ def test_int8_is_the_same_baked_or_not_and_for_any_number_of_rows(tiny_model):
         np.testing.assert_allclose(project(x[:rows], plain), project(x, baked)[:rows], atol=1e-5)
 
 
+def test_at_one_shape_int8_owes_not_a_bit_to_its_neighbours(tiny_model):
+    model, (first, second, third) = tiny_model("gpt2", dtype="int8"), tiny.PROMPTS
+    a, b = (jb.greedy(model, x, max_new_tokens=5) for x in ([first, second], [third, first]))
+    assert_same(row(a, 0), row(b, 1), atol=0)
+
+
 def test_baked_weights_are_constants_and_no_global_setting_is_touched(tiny_model, monkeypatch):
     model = tiny_model("gpt2", bake_weights=True)
     monkeypatch.setattr(jax.config, "update", lambda *setting: pytest.fail(f"changed {setting}"))
