@@ -9,6 +9,7 @@ import jaxbeam as jb
 from jaxbeam import processors, rules
 from tests import kinds
 from tests.kinds import DRIVERS, EOS, VOCAB, Case, assert_agree, batch_call
+from tests.tables import Table
 
 PROMPTS = [[2, 3, 4, 5, 2], [3], [EOS, 0, 4], [6, 6], [5, 4, 3, 2]]
 LIMITS, HEAT = np.int32([4, 6, 2, 5, 3]), np.float32([0.5, 1, 2, 0.7, 1.3])
@@ -67,6 +68,16 @@ def test_nearby_lengths_limits_and_batch_sizes_share_their_programs(usual_case, 
         )
         assert result.tokens.shape == (batch, 2, limit)
     assert compiled == []
+
+
+def test_a_regroupable_closure_shares_its_programs_between_batch_sizes(compiled):
+    table = Table.random()
+    expected = jb.greedy(table.model(5, eos_id=EOS), PROMPTS, max_new_tokens=6).to_lists()
+    model = table.model(1, eos_id=EOS, regroupable=True)
+    for batch in (5, 3, 2):
+        compiled.clear()
+        assert jb.greedy(model, PROMPTS[:batch], max_new_tokens=6).to_lists() == expected[:batch]
+        assert batch == 5 or not compiled
 
 
 def random_case(kind, seed):

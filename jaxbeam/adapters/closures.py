@@ -24,7 +24,10 @@ class Closure(Model):
     traits: Traits = static()
 
     def init_cache(self, batch: int, length: int, source: Any) -> Any:
-        return self.cache
+        if not self.traits.regroupable:
+            return self.cache
+        one = Cache.of(self.cache, self.cache_axes(self.cache), 1)
+        return one.take(jnp.zeros(batch, jnp.int32), 1).value
 
     def extend(self, tokens: Array, cache: Any) -> tuple[Output, Any]:
         returned = self.tokens_to_scores(tokens, cache)
@@ -44,7 +47,7 @@ def for_example(model: Model, example: Array, batch: int) -> Model:
     """Returns `model`, in which each closure has only one `example`'s part of its cache."""
 
     def narrow(node: Any) -> Any:
-        if not isinstance(node, Closure):
+        if not isinstance(node, Closure) or node.traits.regroupable:
             return node
         whole = Cache.of(node.cache, node.cache_axes(node.cache), batch)
         return node.replace(cache=whole.take(example[None], batch).value)
@@ -114,6 +117,7 @@ def from_closure(
     pad_id: int = 0,
     vocab_size: int | None = None,
     max_length: int | None = None,
+    regroupable: bool = False,
 ) -> Model:
     """Makes a model from a function that reads one token at a time.
 
@@ -129,6 +133,9 @@ def from_closure(
         pad_id: What fills results past their end, unless the search says otherwise.
         vocab_size: The real size of a padded vocabulary. Prompts with larger ids are refused.
         max_length: How many tokens the cache holds. A search that needs more is refused.
+        regroupable: The function takes any number of rows in any order, and `cache` is that of one
+            example, from which all start. Nearby batch sizes then share a program, and finished
+            examples give up their rows.
 
     Returns:
         The model. Each search traces the function again, and so sees what it captures now. A
@@ -146,7 +153,7 @@ def from_closure(
         pad_id=pad_id,
         vocab_size=vocab_size,
         max_length=max_length,
-        regroupable=False,
+        regroupable=regroupable,
     )
     leaves, structure = jax.tree.flatten(cache_axes)
     return Closure(as_pytree(tokens_to_scores), cache, (tuple(leaves), structure), traits)
@@ -159,6 +166,7 @@ def from_function(
     pad_id: int = 0,
     vocab_size: int | None = None,
     max_length: int | None = None,
+    regroupable: bool = False,
     takes_source: bool = False,
 ) -> Model:
     """Makes a model without a cache, from `fn(tokens [rows, T], lengths [rows]) -> [rows, V]`.
@@ -180,7 +188,7 @@ def from_function(
         pad_id=pad_id,
         vocab_size=vocab_size,
         max_length=max_length,
-        regroupable=False,
+        regroupable=regroupable,
         takes_source=takes_source,
     )
     return Uncached(as_pytree(fn), traits)

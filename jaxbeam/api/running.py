@@ -60,7 +60,7 @@ def entry_point(
         def stream(*args: Any, **kwargs: Any) -> Iterator[Update]:
             """Returns an iterator of `Update`s, with tokens as soon as they are certain.
 
-            The search runs only while the iterator is read. Its last update holds the result.
+            The search runs at most one step ahead of the reader. The last update holds the result.
             """
             return _stream(read(*args, **kwargs))
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxbeam.core.arrays import array_module
+from jaxbeam.core.model import Tokens
 from jaxbeam.core.result import Result
 from jaxbeam.engine import programs
 from jaxbeam.engine.baking import Baked
@@ -20,6 +21,7 @@ from jaxbeam.search.trace_back import essentials
 
 Examples = list[tuple[Job, np.ndarray]]
 """Some rows of each of some jobs."""
+_Report = tuple[Any, Any, Any]  # which places are done; if the cache is full; the settled tokens
 
 _VACANT = -1
 _JOBS_IN_SIGHT = 2048
@@ -55,6 +57,7 @@ class Batch:
             self._capacity = first.call.batch
 
         self._state: Any = None
+        self._ahead: _Report | None = None
         self._owners, self._rows = np.zeros((2, 0), int)  # a job's name and its row, by place
         self._jobs: dict[int, Job] = {}
         self._has_queued, self._bakes = False, self._model.traits.bake_weights
@@ -95,7 +98,7 @@ class Batch:
                 self._resize(size)
                 self._has_queued = True
                 if self._state.cache.can_grow():  # Some example will need it: skip a compile.
-                    self._state = self._call(programs.grow, self._state)
+                    self._change(programs.grow)
             return examples
 
         waiting, size = _count(self._waiting(queue, self._capacity)), len(self._owners)
@@ -108,7 +111,7 @@ class Batch:
         examples = self._waiting(queue, group)
         places = np.full(group, len(self._owners), np.int32)  # Rows of padding go nowhere.
         places[: _count(examples)] = vacant[: _count(examples)]
-        self._state = self._call(programs.insert, self._state, places, self._start(examples, group))
+        self._change(programs.insert, places, self._start(examples, group))
         self._seat(examples, places)
         self._has_queued = True
         return examples
@@ -142,11 +145,15 @@ class Batch:
         if listens:
             self._tell_callbacks(errors)  # of a step that `start` has taken
         pause_at = len(self._owners) - self._group if is_awaited else fewer * (not self._is_pinned)
-        done, is_full = self._run(*((1, 1) if streams or listens else (NO_PAUSE, pause_at + 1)))
+        pause = (1, 1) if streams or listens else (NO_PAUSE, pause_at + 1)
+        done, is_full, settled = self._ahead or self._run(*pause, streams)
+        # A stream's next step is on its way while the host reads this one. If the batch is done or
+        # its cache is full, that step does nothing.
+        self._ahead = self._run(*pause, streams) if self._may_run_ahead(streams) else None
         if streams:
-            self._settle()
+            self._settle(settled)
         if np.asarray(is_full):
-            self._state = self._call(programs.grow, self._state)
+            self._change(programs.grow)
         done = self._tell_callbacks(errors) if listens else np.asarray(done)
         return self._collect(done, streams) if (done & (self._owners != _VACANT)).any() else []
 
@@ -214,24 +221,30 @@ class Batch:
     def _resize(self, size: int) -> None:
         kept = np.argsort(self._owners == _VACANT, kind="stable")[:size]
         places = np.resize(kept, size).astype(np.int32)
-        self._state = self._call(programs.take, self._state, places)
+        self._change(programs.take, places)
         self._owners, self._rows = self._owners[places], self._rows[places]
         self._owners[len(kept) :] = _VACANT
 
-    def _run(self, max_steps: int, min_active: int) -> tuple[Any, Any]:
-        """Sets the loop going. Returns which places will be done, and if the cache will be full."""
-        bakes = self._bakes and self._loop == "lax" and is_local(self._model)
-        program, model = (
-            (programs.run_baked, Baked(self._model)) if bakes else (programs.run, self._model)
+    def _change(self, program: Compiled[State], *args: Any) -> None:
+        """Rearranges the state. The next step's report will cover one that has run ahead."""
+        self._state, self._ahead = self._call(program, self._state, *args), None
+
+    def _may_run_ahead(self, streams: bool) -> bool:
+        """An `Engine` does not: a request that comes meanwhile would wait for that step."""
+        return streams and not any(x.is_shared or x.call.callback for x in self._jobs.values())
+
+    def _run(self, max_steps: int, min_active: int, streams: bool) -> _Report:
+        """Sets the loop going, and does not wait for it."""
+        program, model = programs.run, self._model
+        if self._bakes and self._loop == "lax" and is_local(model):
+            program, model = programs.run_baked, Baked(model)  # type: ignore[assignment]
+        controls = (self._owners == _VACANT, _pause(max_steps, min_active))
+        self._state, done, is_full = self._call(
+            program, model, self._search, self._state, *controls
         )
-        arguments = (
-            self._search,
-            self._state,
-            self._owners == _VACANT,
-            _pause(max_steps, min_active),
-        )
-        self._state, done, is_full = self._call(program, model, *arguments)
-        return done, is_full
+        if not streams:
+            return done, is_full, None
+        return done, is_full, self._call(programs.settled, *essentials(self._search, self._state))
 
     def _tell_callbacks(self, errors: list[Exception]) -> np.ndarray:
         """Tells of each step not yet told, stops where asked, and returns which places are done."""
@@ -248,8 +261,7 @@ class Batch:
         self._state = halted.replace(cache=state.cache)
         return done | stop
 
-    def _settle(self) -> None:
-        tokens = self._call(programs.settled, *essentials(self._search, self._state))
+    def _settle(self, tokens: Tokens) -> None:
         ids, lengths = np.asarray(tokens.ids), np.asarray(tokens.lengths)
         for job, places in self._by_job(self._owners != _VACANT):
             for place, row in zip(places.tolist(), self._rows[places].tolist(), strict=True):
