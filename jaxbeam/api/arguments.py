@@ -10,6 +10,7 @@ import numpy as np
 from jaxbeam.api.inputs import read_inputs
 from jaxbeam.api.keys import as_key, example_keys
 from jaxbeam.core import checks
+from jaxbeam.core.arrays import is_debugging
 from jaxbeam.core.functions import as_pytree
 from jaxbeam.core.model import checked_model
 from jaxbeam.engine.call import Call
@@ -32,13 +33,18 @@ def make_call(given: Arguments, strategy: Strategy, last: Processor | None = Non
     host_limit = checks.known(limit)
     bounds = checks.Bounds(_count(given["prompt"]), None, output_length)
     bounds.check_rows("max_new_tokens", limit)
-    inputs = (given[name] for name in ("prompt", "prompt_mask", "source", "source_mask"))
     prompt, source = read_inputs(
-        traits, *inputs, output_length if host_limit is None else host_limit
-    )  # type: ignore[call-arg]
+        traits,
+        given["prompt"],
+        given["prompt_mask"],
+        given["source"],
+        given["source_mask"],
+        new_tokens=output_length if host_limit is None else host_limit,
+    )
 
     eos_ids = read_eos_ids(traits.eos_id if given["eos_id"] is None else given["eos_id"])
-    stops = right_aligned("stop_sequences", _or_none(given["stop_sequences"]))
+    listed = () if given["stop_sequences"] is None else given["stop_sequences"]
+    stops = checks.rounded(right_aligned("stop_sequences", listed), (2, 8), left=True)
     minimum = checks.integers("min_new_tokens", given["min_new_tokens"])
     shortlist, prefix = _shortlist(given["shortlist"]), _prefix(given)
     _check_lengths(bounds, minimum, limit, prefix)
@@ -48,20 +54,13 @@ def make_call(given: Arguments, strategy: Strategy, last: Processor | None = Non
     if any(processor.constrains for processor in (*own, last) if processor):
         _check_free_step(prefix, limit)
 
-    ordered = [MinLength(minimum), *own]
-    early = itertools.takewhile(
-        lambda x: strategy.acts_on_logits and not (x.compares_beams and strategy.ranks_beams),
-        ordered,
-    )
-    on_logits = list(early)
-    on_log_probs = (*ordered[len(on_logits) :], *filter(None, [prefix, last]))
-    if shortlist is not None:
-        on_logits.insert(0, Shortlist(shortlist))
+    on_logits, on_log_probs = _around_softmax([MinLength(minimum), *own], strategy)
+    on_logits = on_logits if shortlist is None else (Shortlist(shortlist), *on_logits)
+    on_log_probs += tuple(filter(None, [prefix, last]))
     constrained = any(x.constrains for x in (*on_logits, *on_log_probs, strategy.tracker))
-    # A constraint by itself always leaves a way to finish. Whatever else bans tokens may block it.
-    others_ban = (
-        sum(x.may_ban for x in (*on_logits, *on_log_probs)) > 2 or strategy.tracker.constrains
-    )
+    # A constraint by itself always leaves a way to finish, but another ban may block that.
+    bans = sum(x.may_ban for x in (*on_logits, *on_log_probs) if not isinstance(x, MinLength))
+    may_be_blocked = constrained & ((bans > 1) | (minimum > 0))
 
     key = None if given.get("prng_key") is None else as_key(given["prng_key"], bounds.batch)
     pad_id = traits.pad_id if given["pad_id"] is None else given["pad_id"]
@@ -69,12 +68,12 @@ def make_call(given: Arguments, strategy: Strategy, last: Processor | None = Non
         strategy,
         limit,
         eos_ids,
-        stops,  # type: ignore[arg-type]
+        stops,
         checks.integers("pad_id", pad_id, -(2**31)),
         prefix_lengths=np.int32(0) if prefix is None else prefix.forced_lengths(),
         return_eos=bool(given["return_eos"]),
         return_prefix=bool(given["return_prefix"]),
-        may_fail=strategy.keeps_live_apart | (constrained & (others_ban | (minimum > 0))),
+        may_fail=may_be_blocked | strategy.keeps_live_apart | strategy.tracker.constrains,
         coverage_penalty=_coverage(given.get("coverage_penalty", 0)),
         on_logits=tuple(on_logits),
         on_log_probs=on_log_probs,
@@ -121,19 +120,15 @@ def _count(prompt: Any) -> int:
     return len(prompt)
 
 
-def _or_none(sequences: Any) -> Any:
-    return () if sequences is None else sequences
-
-
 def _how_to_run(given: Arguments) -> dict[str, Any]:
-    callback, batch_size = given["callback"], given["batch_size"]
+    callback, batch_size, loop = given["callback"], given["batch_size"], checked_loop(given["loop"])
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function of a TokenEvent, got {callback!r}.")
     return {
         "callback": callback,
         "return_tree": bool(given["return_tree"]),
         "batch_size": None if batch_size is None else checks.size("batch_size", batch_size),
-        "loop": checked_loop(given["loop"]),
+        "loop": "python" if is_debugging() else loop,
     }
 
 
@@ -168,6 +163,18 @@ def _processors(listed: Any) -> list[Processor]:
     return [x if isinstance(x, Processor) else Stateless(as_pytree(x)) for x in listed]
 
 
+def _around_softmax(
+    processors: list[Processor], strategy: Strategy
+) -> tuple[tuple[Processor, ...], tuple[Processor, ...]]:
+    """Splits the processors, in their order, into those before the softmax and those after it."""
+
+    def may_be_first(processor: Processor) -> bool:
+        return strategy.acts_on_logits and not (processor.compares_beams and strategy.ranks_beams)
+
+    before = tuple(itertools.takewhile(may_be_first, processors))
+    return before, tuple(processors[len(before) :])
+
+
 def _shortlist(ids: Any) -> Any:
     if ids is None:
         return None
@@ -199,9 +206,7 @@ def _prefix(given: Arguments) -> Prefix | None:
             "return_prefix=False has no meaning with prefix_bias: results may leave the prefix."
         )
     table = checks.id_table("forced_prefix", given["forced_prefix"])
-    if isinstance(table, np.ndarray):  # Lengths that round to the same share a program.
-        table = np.pad(table, [(0, 0), (0, 16 - table.shape[1] % 16)], constant_values=-1)
-    return Prefix(table, bias)
+    return Prefix(checks.rounded(table, (16,)), bias)
 
 
 def _known_prefix_lengths(prefix: Prefix | None) -> np.ndarray | None:

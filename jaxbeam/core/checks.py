@@ -135,6 +135,18 @@ def padding_last(ids: Any, real: Any) -> Any:
     return jax.lax.sort_key_val(~real, ids)[1]
 
 
+def rounded(table: Any, least: tuple[int, ...], left: bool = False) -> Any:
+    """Pads the last axes of a table of ids with `NO_TOKEN`, so that similar ones share a program.
+
+    Each becomes a power of two, and no smaller than in `least`. A table without rows stays so.
+    """
+    widths = [(0, 0)] * (table.ndim - len(least))
+    for size, smallest in zip(table.shape[len(widths) :], least, strict=True):
+        more = max(smallest, 1 << max(0, size - 1).bit_length()) - size
+        widths.append((more, 0) if left else (0, more))
+    return array_module(table).pad(table, widths, constant_values=NO_TOKEN) if len(table) else table
+
+
 def phrase_table(name: str, phrases: Any) -> np.ndarray:
     """`id_table` for a set of token sequences, where neither the set nor a member may be empty."""
     table = np.asarray(id_table(name, phrases))
@@ -168,6 +180,11 @@ class Bounds:
                 f"{name} has shape {value.shape}: give one row for each of the "
                 f"{self.batch} examples."
             )
+
+    def check_phrases(self, name: str, table: Any) -> None:
+        """Refuses phrases [..., L], padded with -1, that no output can hold."""
+        self.check_ids(name, table)
+        self.check_fits(name, (table != NO_TOKEN).sum(-1))
 
     def check_fits(self, name: str, length: Any) -> None:
         """Refuses a token sequence that is longer than any output can be."""

@@ -253,8 +253,11 @@ class Batch:
         stop = np.zeros(len(done), bool)
         for place in np.flatnonzero(self._owners != _VACANT).tolist():
             if job := self._jobs.get(self._owners[place]):  # A callback may have cancelled it.
-                news = (place, beams, step, done)
-                stop[place] = job.tell_callback(int(self._rows[place]), *news, errors)
+                row = int(self._rows[place])
+                example = job.name if job.is_shared else row
+                stop[place] = job.outcome.tell_callback(
+                    row, example, place, (beams, step, done), errors
+                )
         if not stop.any():
             return done
         halted = self._call(programs.halt, self._search, state.without_cache(), stop)
@@ -265,13 +268,13 @@ class Batch:
         ids, lengths = np.asarray(tokens.ids), np.asarray(tokens.lengths)
         for job, places in self._by_job(self._owners != _VACANT):
             for place, row in zip(places.tolist(), self._rows[places].tolist(), strict=True):
-                if lengths[place] > len(job.settled[row]):
-                    job.settled[row] = ids[place, : lengths[place]].tolist()
+                if lengths[place] > len(job.outcome.settled[row]):
+                    job.outcome.settled[row] = ids[place, : lengths[place]].tolist()
 
     def _collect(self, done: np.ndarray, streams: bool) -> list[tuple[Job, np.ndarray, Result]]:
         streamed = np.zeros(len(done), bool)
         for job, places in self._by_job(done & streams):
-            streamed[places] = [bool(job.settled[row]) for row in self._rows[places]]
+            streamed[places] = [bool(job.outcome.settled[row]) for row in self._rows[places]]
         result = self._call(programs.finish, *essentials(self._search, self._state), streamed)
         result, ended = jax.tree.map(np.asarray, result), []
         for job, places in list(self._by_job(done)):

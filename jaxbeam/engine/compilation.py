@@ -128,10 +128,11 @@ def loop_mode(loop: str) -> contextlib.AbstractContextManager[Any]:
     return jax.disable_jit() if loop == "python" else contextlib.nullcontext()
 
 
+_home: Any = core if hasattr(core, "get_opaque_trace_state") else jax.core  # It moved after 0.7.
 with jax.ensure_compile_time_eval():
-    _UNTRANSFORMED = core.get_opaque_trace_state()
+    _UNTRANSFORMED = _home.get_opaque_trace_state()
 
 
 def is_transformed() -> bool:
     """Says whether the caller is inside `jit`, `vmap`, `grad` or the like."""
-    return core.get_opaque_trace_state() != _UNTRANSFORMED
+    return _home.get_opaque_trace_state() != _UNTRANSFORMED

@@ -1,6 +1,5 @@
-"""A call while the scheduler has it: how its examples may be batched, and what became of them."""
+"""A call while the scheduler has it: how its examples may be batched, and which still wait."""
 
-import mmap
 from collections.abc import Hashable
 from typing import Any
 
@@ -12,17 +11,16 @@ from jaxbeam.core.arrays import resize
 from jaxbeam.core.functions import has_opaque, is_opaque
 from jaxbeam.core.model import Model, Tokens
 from jaxbeam.core.result import Result, Status
-from jaxbeam.engine import callback, sizing
-from jaxbeam.engine.call import Call, resized
+from jaxbeam.engine import sizing
+from jaxbeam.engine.call import Call
 from jaxbeam.engine.isolation import InCallersRows, OneAtATime
+from jaxbeam.engine.outcome import Outcome
 from jaxbeam.engine.sharding import is_local, on_automatic_mesh
 from jaxbeam.engine.tracing import ByIdentity, Traces, as_key
 from jaxbeam.processors.base import Processor
-from jaxbeam.search.state import Request, Sizes
-from jaxbeam.search.strategy import Beams
+from jaxbeam.search.state import Request, Search, Sizes
 
 _USUAL_OUTPUT = 128  # Keys that an example has besides its prompt's, for comparing their costs.
-_LARGE_BYTES = 2**22
 
 
 class Job:
@@ -37,51 +35,33 @@ class Job:
         needs_queue: Examples may have to wait for a place that another has left.
         traces: What the call's functions computed, and captured, when they were first traced.
         waiting: The rows that have no place yet, those with the most tokens first.
-        settled: For each row, the tokens that its best result is sure to start with.
-        sent: For each row, how many of those have been passed on.
+        queued_as: The `kind` under which it waits.
     """
 
     def __init__(self, name: int, call: Call, is_shared: bool, min_output: int = 0) -> None:
         self.name, self.call, self.is_shared, self._min_output = name, call, is_shared, min_output
+        self.outcome, self.traces = Outcome(call), Traces()
         (self._model, search, request), self.mesh = on_automatic_mesh((call.model, *call.split()))
-        as_given = call.loop == "python" or not is_local(request)
+        self.is_exact = call.loop == "python" or not is_local(request)
         # Copied, because the caller may go on to change its arrays.
-        self._request: Request = request if as_given else jax.tree.map(_copied, request)
+        self._request: Request = request if self.is_exact else jax.tree.map(_copied, request)
         self._tokens = np.sum([np.asarray(x.lengths) for x in _sequences(request)], axis=0)
         self.places = sizing.Places(call.model, search.strategy.num_beams, call.batch_size)
-        self.needs_queue = is_shared or call.batch > self.capacity(np.arange(call.batch))
 
-        regroupable = call.model.traits.regroupable and search.strategy.regroupable
-        was_asked = self.needs_queue and (is_shared or call.batch_size is not None)
-        processors_agree = all(x.regroupable for x in (*search.on_logits, *search.on_log_probs))
-        self.is_exact = as_given
-        self.is_pinned = as_given or not (
-            (regroupable or was_asked) and (processors_agree or self.needs_queue)
-        )
-        # A request's functions are traced when it is added, for a batch of one at its own sizes.
-        # Were they called on any other shape, they would be traced again, with later captures.
-        self.traces = Traces()
-        self._keeps_shapes = is_shared and has_opaque((call.model, search))
-        self.is_isolated = not self.is_pinned and (
-            not call.model.traits.regroupable or (is_shared and has_opaque(call.model))
-        )
+        self.needs_queue = is_shared or call.batch > self.capacity(np.arange(call.batch))
+        self.is_pinned = self.is_exact or not self._may_regroup(search)
+        self.is_isolated = self._needs_own_rows(call.model, call.model.traits.regroupable)
         self.search = search.replace(
             on_logits=tuple(map(self._in_callers_rows, search.on_logits)),
             on_log_probs=tuple(map(self._in_callers_rows, search.on_log_probs)),
         )
-
-        self.unfinished = np.ones(call.batch, bool)
-        self.settled: list[list[int]] = [[] for _ in range(call.batch)]
-        self.sent, self._told = np.zeros((2, call.batch), int)
-        self._stops_at: dict[int, int] = {}
         self.can_refill = True
         self.queued_as: Hashable = None
-        self._result: Any = None
         self.restart()
 
     def restart(self) -> None:
         """Makes every unfinished example wait for a place."""
-        rows = np.flatnonzero(self.unfinished | self.is_pinned)
+        rows = np.flatnonzero(self.outcome.unfinished | self.is_pinned)
         self.waiting = (
             rows if self.is_pinned else rows[np.argsort(-self._tokens[rows], kind="stable")]
         )
@@ -104,8 +84,9 @@ class Job:
             (None if can_pad else request.source, request.key, request.settings)
         )
         types = tuple((x.shape, x.dtype) for x in own)
-        sizes = (self.is_exact or self._keeps_shapes) and self.sizes(np.arange(self.call.batch))
-        how = (sizes, self.is_isolated, self.call.batch_size, self.traces.fingerprint())
+        captures = self.traces.fingerprint()
+        sizes = self.sizes(np.arange(self.call.batch)) if self.is_exact or captures else None
+        how = (sizes, captures, self.is_isolated, self.call.batch_size)
         return structure, shared, layout, types, how, as_key(self.call.needed_ids())
 
     def costs(self, rows: Any) -> Any:
@@ -140,25 +121,6 @@ class Job:
             source=(request.example, source) if self.is_isolated else source,
         )
 
-    def tell_callback(
-        self, row: int, place: int, beams: Beams, step: Any, done: Any, errors: list[Exception]
-    ) -> bool:
-        """Tells of the step that `row` has taken at `place` of a state. Returns whether to stop.
-
-        What the callback raises is added to `errors`, and stops the row. A row that has started
-        again is not told of twice, but stops where it did before.
-        """
-        if self.call.callback is not None and step[place] > self._told[row]:
-            self._told[row], example = step[place], self.name if self.is_shared else row
-            try:
-                stops = callback.tell(self.call.callback, example, place, beams, step, done)
-            except Exception as error:
-                stops = True
-                errors.append(error)
-            if stops:
-                self._stops_at[row] = self._told[row]
-        return self._stops_at.get(row) == step[place]
-
     def blames_padding(self, part: Result) -> bool:
         """Says whether these results may be NaN only because the model saw more than it can take.
 
@@ -168,38 +130,25 @@ class Job:
 
     def stop_padding(self, rows: np.ndarray) -> None:
         """Prepares to run again at exact sizes. The step that `rows` wasted does not count."""
-        self.is_exact, self._told[rows] = True, 0
+        self.is_exact, self.outcome.told[rows] = True, 0
 
-    def store(self, rows: np.ndarray, part: Result, streams: bool) -> None:
-        """Keeps the results of `rows`. If it `streams`, each one's best is now settled."""
-        if streams:
-            for row, hypotheses in zip(rows.tolist(), part.to_lists(), strict=True):
-                self.settled[row] = hypotheses[0] if hypotheses else []
-        part = part if self.call.return_tree else part.replace(tree=None)
-        if self._result is None:
-            empty = resized(jax.tree.map(lambda x: x[:0], part), self.call.sizes)
-            self._result = jax.tree.map(
-                lambda x: _zeros((self.call.batch, *x.shape[1:]), x.dtype), empty
-            )
+    def _may_regroup(self, search: Search) -> bool:
+        """Processors can always be shown the caller's rows. Other parts must allow regrouping."""
+        parts_allow = self.call.model.traits.regroupable and search.strategy.regroupable
+        if self.needs_queue:
+            return parts_allow or self.is_shared or self.call.batch_size is not None
+        return parts_allow and all(x.regroupable for x in (*search.on_logits, *search.on_log_probs))
 
-        def write(whole: np.ndarray, new: np.ndarray) -> None:
-            common: Any = tuple(map(slice, map(min, whole.shape[1:], new.shape[1:])))
-            whole[(rows, *common)] = new[(slice(None), *common)]
-
-        # Extras are large, and zero past each hypothesis's end, so that part is left untouched.
-        used = int(part.lengths.max())
-        extras = {name: x[:, :, :used] for name, x in part.extras.items()}
-        jax.tree.map(write, self._result, part.replace(extras=extras))
-        self.unfinished[rows] = False
-
-    def result(self) -> Result | None:
-        """Returns the call's result, once every example has ended."""
-        return None if self.unfinished.any() else jax.device_put(self._result)
+    def _needs_own_rows(self, part: Any, is_regroupable: bool) -> bool:
+        # A request's functions are traced when it is added, for a batch of one. Called on any other
+        # shape, they would be traced again, with whatever they have captured by then.
+        keeps_captures = self.is_shared and has_opaque(part)
+        return not self.is_pinned and (keeps_captures or not is_regroupable)
 
     def _in_callers_rows(self, processor: Processor) -> Processor:
-        keeps_shapes = self.is_shared and has_opaque(processor)
-        as_it_is = self.is_pinned or (processor.regroupable and not keeps_shapes)
-        return processor if as_it_is else InCallersRows(processor, self.call.batch)
+        if self._needs_own_rows(processor, processor.regroupable):
+            return InCallersRows(processor, self.call.batch)
+        return processor
 
 
 def _sequences(request: Request) -> list[Any]:
@@ -212,11 +161,3 @@ def _copied(x: Any) -> Any:
     x = np.asarray(x)
     is_repeated = x.ndim > 1 and x.strides[0] == 0  # A shared setting stays one row in memory.
     return np.broadcast_to(x[0].copy(), x.shape) if is_repeated else x.copy()
-
-
-def _zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Returns zeros of which only the pages that are written take memory, even on a CPU device."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    if size < _LARGE_BYTES:
-        return np.zeros(shape, dtype)
-    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype).reshape(shape)

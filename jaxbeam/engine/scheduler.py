@@ -135,7 +135,7 @@ class Scheduler:
     def _start_again(self) -> None:
         self._batches, self._queues = {}, {}
         for job in list(self._jobs.values()):
-            if job.unfinished.any():
+            if job.outcome.unfinished.any():
                 self._enqueue(job)
             self._publish(job)
         self._was_cut_short = False
@@ -174,7 +174,7 @@ class Scheduler:
                 job.stop_padding(rows)
                 self._enqueue(job)
             else:
-                job.store(rows, part, self._streams)
+                job.outcome.store(rows, part, self._streams)
         if not batch.jobs:
             self._batches.pop(batch, None)
         for job in jobs:
@@ -182,16 +182,17 @@ class Scheduler:
                 self._publish(job)
 
     def _publish(self, job: Job) -> None:
-        name, result, tokens, sent = job.name, job.result(), [], job.sent
+        name, outcome = job.name, job.outcome
+        result, tokens, sent = outcome.result(), [], outcome.sent
         if self._streams:
-            sent = np.array(list(map(len, job.settled)))
-            tokens = [settled[n:] for settled, n in zip(job.settled, job.sent, strict=True)]
+            sent = np.array(list(map(len, outcome.settled)))
+            tokens = [settled[n:] for settled, n in zip(outcome.settled, outcome.sent, strict=True)]
             if name in self._news:
                 tokens = [a + b for a, b in zip(self._news[name].tokens, tokens, strict=True)]
         if result is not None or any(tokens):
             progress = Progress(name, tokens, result)
             # Python looks for signals only at calls and loops, so these happen together.
-            self._news[name], job.sent = progress, sent
+            self._news[name], outcome.sent = progress, sent
             if result is not None:
                 del self._jobs[name]
 

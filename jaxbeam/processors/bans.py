@@ -106,12 +106,15 @@ def suppress_tokens(ids: Sequence[int] | Array, *, at_start: bool = False) -> Pr
 
     With `at_start`, they are banned only as the first token after any forced prefix.
     """
-    return _Tokens(checks.integers("suppress_tokens", ids).reshape(-1), at_start)
+    return _Tokens(
+        checks.rounded(checks.integers("suppress_tokens", ids).reshape(-1), (8,)), at_start
+    )
 
 
 def suppress_sequences(seqs: Sequence[Sequence[int]], *, include_prompt: bool = True) -> Processor:
     """Returns a processor that bans each sequence's last token just after the rest of it."""
-    return _Sequences(right_aligned("suppress_sequences", seqs), include_prompt)  # type: ignore[arg-type]
+    table = checks.rounded(right_aligned("suppress_sequences", seqs), (8, 8), left=True)
+    return _Sequences(table, include_prompt)
 
 
 def no_repeat_ngram(n: ArrayLike, *, include_prompt: bool = True) -> Processor:

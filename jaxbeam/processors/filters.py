@@ -1,26 +1,33 @@
 """Processors that keep only the likeliest tokens. The best one always survives."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxbeam.core import checks, topk
-from jaxbeam.core.arrays import NO_TOKEN, gather, scatter
+from jaxbeam.core.arrays import NO_TOKEN, arange, gather, scatter
 from jaxbeam.core.pytree import static
-from jaxbeam.processors.base import Context, Processor, Regroupable
+from jaxbeam.processors.base import Context, Processor
 from jaxbeam.processors.penalties import Scalar
 
+_USUAL_K = 256
 
-class _TopK(Regroupable):
-    may_ban = False
 
-    k: int = static()
+class _TopK(Scalar):
+    name = "top_k"
+
+    # Bounds on k. Usually they are round, so that similar values share a program.
+    fewest: int = static()
+    most: int = static()
 
     def __call__(self, scores: Array, context: Context) -> Array:
-        if self.k >= scores.shape[-1]:
+        if self.fewest >= scores.shape[-1]:
             return scores
-        values, ids = topk.top_k_per_row(topk.Scores(scores), self.k)
-        kept = jnp.where(values == -jnp.inf, NO_TOKEN, ids)
+        most = min(self.most, scores.shape[-1])
+        values, ids = topk.top_k_per_row(topk.Scores(scores), most)
+        kept = jnp.where((values == -jnp.inf) | (arange(most, 3) >= self.setting), NO_TOKEN, ids)
         return scatter(jnp.full_like(scores, -jnp.inf), kept, gather(scores, ids))
 
 
@@ -57,9 +64,13 @@ class _MinP(Scalar):
         return jnp.where(scores < floor, -jnp.inf, scores)
 
 
-def top_k(k: int) -> Processor:
+def top_k(k: int | Sequence[int] | ArrayLike) -> Processor:
     """Returns a processor that keeps the `k` likeliest tokens. Ties go to the lower id."""
-    return _TopK(checks.size("top_k", k))
+    counts = checks.integers("top_k", k, lowest=1)
+    largest = checks.size("top_k", counts.max(initial=1))
+    if counts.min() > _USUAL_K:  # Perhaps the whole vocabulary, which then needs no ranking.
+        return _TopK(counts, int(counts.min()), largest)
+    return _TopK(counts, 1, max(16, 1 << (largest - 1).bit_length()))
 
 
 def top_p(p: ArrayLike) -> Processor:

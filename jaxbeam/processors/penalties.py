@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxbeam.core import checks
-from jaxbeam.core.arrays import gather, scatter, with_rows
+from jaxbeam.core.arrays import gather, resize, scatter, with_rows
 from jaxbeam.core.pytree import per_example, static
 from jaxbeam.processors.base import Context, Processor, Regroupable
 
@@ -124,5 +124,6 @@ def logit_bias(bias: ArrayLike | Mapping[int, float]) -> Processor:
     values = list(bias.values()) if isinstance(bias, Mapping) else bias
     checked = checks.floats("logit_bias", values, "finite or -inf", lambda x: x < np.inf)
     if isinstance(bias, Mapping):
-        return _SparseBias(checks.integers("logit_bias", list(bias)), checked)
+        ids = checks.rounded(checks.integers("logit_bias", list(bias)), (8,))
+        return _SparseBias(ids, resize(checked, len(ids)))
     return _DenseBias(checked)

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxbeam.core import checks
-from jaxbeam.core.arrays import NO_TOKEN, arange, array_module, count, scatter
+from jaxbeam.core.arrays import NO_TOKEN, arange, array_module, count, resize, scatter
 from jaxbeam.processors.base import Context, Processor, Regroupable
 
 
@@ -46,8 +46,7 @@ class _Boost(Regroupable):
     bonus: Array  # [C]
 
     def check(self, bounds: checks.Bounds) -> None:
-        bounds.check_ids("boost_phrases", self.phrases)
-        bounds.check_fits("boost_phrases", self.phrases.shape[1])
+        bounds.check_phrases("boost_phrases", self.phrases)
 
     def init(self, context: Context) -> Array:
         return jnp.zeros((*context.history.shape[:2], *self.phrases.shape), jnp.bool_)
@@ -88,4 +87,7 @@ def boost_phrases(phrases: Sequence[Sequence[int]], bonus: ArrayLike = 1.0) -> P
     amount = checks.positive("boost_phrases' bonus", bonus)
     if amount.shape not in ((), (len(table),)):
         raise ValueError(f"boost_phrases needs one bonus, or one for each of {len(table)} phrases.")
-    return _Boost(table, array_module(amount).broadcast_to(amount, len(table)))  # type: ignore[arg-type]
+    padded = checks.rounded(table, (4, 4))
+    return _Boost(
+        padded, resize(array_module(amount).broadcast_to(amount, len(table)), len(padded))
+    )

@@ -85,8 +85,7 @@ class RequiredPhrases(Selector):
 
     def check(self, bounds: checks.Bounds) -> None:
         bounds.check_rows("required_phrases", self.table, ndim=2)
-        bounds.check_ids("required_phrases", self.table)
-        bounds.check_fits("required_phrases", self.table.shape[-1])
+        bounds.check_phrases("required_phrases", self.table)
 
     def init(self, context: Context) -> tuple[Array, Array]:
         table = self.table[:, None]

@@ -37,6 +37,8 @@ def apply(processor, scores=SCORES):
         (processors.logit_bias({1: 3, 4: NO}), [2, 2, 0.5, -3, NO]),
         (processors.logit_bias(np.arange(5)), [2, 0, 2.5, 0, 5]),
         (processors.top_k(9), SCORES),
+        (processors.top_k(50257), SCORES),
+        (processors.top_k([2]), [2, NO, NO, NO, 1]),
     ],
 )
 def test_each_processor_ignores_padding(processor, expected):
@@ -143,6 +145,32 @@ def test_settings_per_example_equal_each_example_alone_and_compile_once(compiled
             assert_same(row(together, b), decode([x[b] for x in settings], prompts[b : b + 1]))
         assert not (seed and compiled)
         compiled.clear()
+
+
+def test_similar_lists_and_values_of_k_share_a_program(compiled):
+    for size in (1, 2):
+        compiled.clear()
+        phrases = [[2, 3, 4][: size + 1], [5]][:size]
+        chain = [
+            processors.suppress_tokens([0, 6][:size]),
+            processors.suppress_sequences([[3] * (size + 1)] * size),
+            processors.logit_bias(dict.fromkeys(range(size), 0.5)),
+            processors.boost_phrases(phrases),
+            processors.no_repeat_ngram(size + 2),
+            processors.top_k(size + 3),
+        ]
+        result = jb.beam_search(
+            Table.random().model(),
+            [[2]],
+            max_new_tokens=8,
+            processors=chain,
+            stop_sequences=[[1] * size] * size,
+            required_phrases=[phrases[-1:] * size],
+        )
+        outputs = result.to_lists()[0]
+        assert outputs
+        assert all(contains(tokens, phrases[-1]) and 0 not in tokens for tokens in outputs)
+    assert compiled == []
 
 
 def test_padding_changes_no_penalty():

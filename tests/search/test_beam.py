@@ -86,6 +86,8 @@ def test_the_python_loop_gives_the_same_result_and_real_values():
         jb.beam_search(table.model(), [[2, 3, 4]], **settings),
     )
     assert seen[:3] == [1, 1, 2], "the prompt is read once per example"
+    with jax.disable_jit():
+        assert jb.beam_search(model, [[2, 3, 4]], **settings).lengths.max() == 3
 
 
 @pytest.mark.parametrize("alpha", [-1, 0, 0.6, 2])
