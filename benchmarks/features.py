@@ -115,7 +115,7 @@ def options():
     rounds = [[seconds(search, 2) / steps for search in searches.values()] for _ in range(3)]
     costs = dict(zip(searches, np.min(rounds, axis=0), strict=True))
     totals = jax.random.normal(KEY, (batch, 4, VOCAB))
-    costs["beam_step"] = seconds(
+    alone = seconds(
         lambda: jb.beam_step(
             np.zeros((batch, 4), np.int32), np.zeros((batch, 4)), totals, num_beams=4, eos_id=EOS
         ),
@@ -127,6 +127,7 @@ def options():
         [name, f"{1000 * x:.2f}", f"{(x - costs['plain search']) / step:+.1%}"]
         for name, x in costs.items()
     ]
+    rows.append(["beam_step, by itself", f"{1000 * alone:.2f}", ""])
     report.print_table(["Feature", "ms per step", f"added to GPT-2's {1000 * step:.0f} ms"], rows)
 
 

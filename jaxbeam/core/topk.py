@@ -5,6 +5,7 @@ maxima, and only those blocks are ranked.
 """
 
 import functools
+import math
 from typing import Self
 
 import jax
@@ -49,10 +50,14 @@ class Scores(PyTree):
             The sums, their beams and their tokens, each [B, k], highest first. Ties go to the
             lower beam, then the lower token. NaN comes first, as +inf; places left over hold -inf.
         """
-        window = (1, 1, _block_size(self))
-        maxima = lax.reduce_window(self.values, -jnp.inf, lax.max, window, window, _padding(self))
+        # Ranking the maxima and ranking the best blocks cost least when they are about equal.
+        size = _block_size(
+            self, BLOCK if math.prod(self.values.shape[1:]) > 2048 * k else BLOCK // 4
+        )
+        window, padding = (1, 1, size), _padding(self, size)
+        maxima = lax.reduce_window(self.values, -jnp.inf, lax.max, window, window, padding)
         maxima = _add(self.shifted(maxima), offsets)
-        return _rank_blocks(*_best_blocks(self, offsets, maxima, k)[1:], k)
+        return _rank_blocks(*_best_blocks(self, offsets, maxima, size, k)[1:], k)
 
     def by_row(self) -> Self:
         """Returns [B × K, 1, V], in which each beam is an example of its own."""
@@ -87,12 +92,13 @@ def draw_k(
     [B, K], each beam's highest entry is conditioned to equal its ceiling. `keys` is [B]. An
     example's first `wanted` [B] draws are those that it would get if k were that number.
     """
-    padded = jnp.pad(scores.values, _padding(scores), constant_values=-jnp.inf)
-    mass = _log_sum_exp(padded.reshape(*offsets.shape, -1, _block_size(scores)), empty=-jnp.inf)
+    size = _block_size(scores, BLOCK)
+    padded = jnp.pad(scores.values, _padding(scores, size), constant_values=-jnp.inf)
+    mass = _log_sum_exp(padded.reshape(*offsets.shape, -1, size), empty=-jnp.inf)
     maxima = _perturb(keys, 0, _add(scores.shifted(mass), offsets))
     if ceilings is not None:
         maxima = _condition_on_maximum(maxima, ceilings)
-    block_maxima, sums, beams, columns = _best_blocks(scores, offsets, maxima, k, wanted)
+    block_maxima, sums, beams, columns = _best_blocks(scores, offsets, maxima, size, k, wanted)
     noisy = _condition_on_maximum(_perturb(keys, 1, sums), block_maxima)
     return _rank_blocks(noisy, beams, columns, k)
 
@@ -113,12 +119,12 @@ def nucleus_threshold(weights: Array, p: Array) -> Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
-def _block_size(scores: Scores) -> int:
-    return min(BLOCK, scores.values.shape[-1])
+def _block_size(scores: Scores, most: int) -> int:
+    return min(most, scores.values.shape[-1])
 
 
-def _padding(scores: Scores) -> list[tuple[int, int]]:
-    return [(0, 0), (0, 0), (0, -scores.values.shape[-1] % _block_size(scores))]
+def _padding(scores: Scores, size: int) -> list[tuple[int, int]]:
+    return [(0, 0), (0, 0), (0, -scores.values.shape[-1] % size)]
 
 
 @functools.partial(always_jit, static_argnames="empty")
@@ -137,7 +143,7 @@ def _add(values: Array, offsets: Array) -> Array:
 
 
 def _best_blocks(
-    scores: Scores, offsets: Array, maxima: Array, k: int, first: Array | None = None
+    scores: Scores, offsets: Array, maxima: Array, size: int, k: int, first: Array | None = None
 ) -> tuple[Array, Array, Array, Array]:
     """Returns the k best blocks' maxima [B, k], sums [B, k, size], beams and first columns.
 
@@ -145,7 +151,6 @@ def _best_blocks(
     `first` [B] best come before the others.
     """
     batch, _, blocks_per_beam = maxima.shape
-    size = _block_size(scores)
     maxima = maxima.reshape(batch, -1)
     blocks = highest(maxima, min(k, maxima.shape[1]))[1]
     if first is not None:

@@ -70,7 +70,7 @@ def top_k(k: int | Sequence[int] | ArrayLike) -> Processor:
     largest = checks.size("top_k", counts.max(initial=1))
     if counts.min() > _USUAL_K:  # Perhaps the whole vocabulary, which then needs no ranking.
         return _TopK(counts, int(counts.min()), largest)
-    return _TopK(counts, 1, max(16, 1 << (largest - 1).bit_length()))
+    return _TopK(counts, 1, max(8, 1 << (largest - 1).bit_length()))
 
 
 def top_p(p: ArrayLike) -> Processor:

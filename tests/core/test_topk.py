@@ -8,7 +8,7 @@ from jaxbeam.core import topk
 from tests.tables import assert_frequencies
 
 
-@pytest.mark.parametrize(("vocab", "k"), [(3, 12), (128, 5), (1000, 7), (257, 300)])
+@pytest.mark.parametrize(("vocab", "k"), [(3, 12), (128, 5), (1000, 7), (257, 300), (3000, 4)])
 def test_top_k_equals_a_stable_sort(vocab, k):
     select = jax.jit(topk.Scores.top_k, static_argnums=2)
     for seed in range(10):

@@ -1,6 +1,7 @@
 """Requests that come and go."""
 
 import gc
+import inspect
 import itertools
 import sys
 import threading
@@ -136,13 +137,15 @@ def test_ctrl_c_at_any_moment_loses_and_repeats_nothing():
         calls = itertools.count()
 
         def trace(frame, event, _):
-            if "jaxbeam" in frame.f_code.co_filename and next(calls) == moment:
+            # Python would drop an error that is raised while it closes a generator.
+            is_function = not frame.f_code.co_flags & inspect.CO_GENERATOR
+            if is_function and "jaxbeam" in frame.f_code.co_filename and next(calls) == moment:
                 raise KeyboardInterrupt
 
         return trace
 
     engine, events, interrupts = make(), [], 0
-    for moment in range(2, 900, 23):
+    for moment in range(2, 600, 13):
         reader = Reader(engine)
         names = [engine.add(prompt, callback=events.append) for prompt in PROMPTS]
         for _ in range(moment % 5):
