@@ -50,7 +50,7 @@ def for_example(model: Model, example: Array, batch: int) -> Model:
         if not isinstance(node, Closure) or node.traits.regroupable:
             return node
         whole = Cache.of(node.cache, node.cache_axes(node.cache), batch)
-        return node.replace(cache=whole.take(example[None], batch).value)
+        return node if batch == 1 else node.replace(cache=whole.take(example[None], batch).value)
 
     return jax.tree.map(narrow, model, is_leaf=lambda node: isinstance(node, Closure))
 

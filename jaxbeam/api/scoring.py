@@ -57,11 +57,10 @@ def score(
     traits = checked_model(model).traits
     target = read_tokens("continuation", continuation, continuation_mask)
     batch, size = target.ids.shape
-    if not size or batch != len(prompt):  # type: ignore[arg-type]
-        raise ValueError(
-            f"continuation needs a sequence for each of {len(prompt)} prompts, not all empty; "  # type: ignore[arg-type]
-            f"got {batch}."
-        )
+    if batch and not size:
+        raise ValueError("Every continuation is empty, so there is nothing to score.")
+    if batch != (count := len(prompt)):  # type: ignore[arg-type]
+        raise ValueError(f"continuation needs a sequence for each of {count} prompts; got {batch}.")
     lengths = checks.known(target.lengths)
     own, source = read_inputs(
         traits, prompt, prompt_mask, source, source_mask, size if lengths is None else lengths

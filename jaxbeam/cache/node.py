@@ -21,17 +21,15 @@ SHARED = _Marker.SHARED
 class CacheNode(PyTree):
     """A part of a cache that follows its beams in its own way. By default, beams share it.
 
-    Every method has a default. Those of `take` and `insert` need each leaf to have the same number
-    of rows for every example, along `batch_axis`.
+    Every method has a default. To let the engine move examples in and out cheaply, set
+    `batch_axis`, or define `take`, `insert` and `is_per_example`. Otherwise it gives each example a
+    node of its own, under `vmap`.
     """
 
+    batch_axis: ClassVar[Any] = None
+    """The axis along which every leaf has the same number of rows for each example, if one does."""
     mixes_lengths: ClassVar[bool] = False
     """`insert` may pad a smaller node with zeros, such as one made from a narrower source."""
-
-    @property
-    def batch_axis(self) -> int:
-        """Returns the axis along which every leaf holds its examples."""
-        return 0
 
     def reserve(self, tokens: int) -> Self:
         """Returns the node with room for a prompt of this many tokens."""
@@ -51,6 +49,11 @@ class CacheNode(PyTree):
 
     def take(self, places: Array, batch: int) -> Self:
         """Returns a node of the examples at `places` [M], out of this node's `batch`."""
+        if self.batch_axis is None:
+            raise ValueError(
+                f"The cache's {type(self).__name__} cannot be split into examples. Set its "
+                "batch_axis, or define its take method."
+            )
         return jax.tree.map(lambda x: take_places(x, places, batch, self.batch_axis), self)
 
     def insert(self, places: Array, other: Self, batch: int) -> Self:
@@ -71,8 +74,8 @@ class CacheNode(PyTree):
         return jax.tree.unflatten(structure, written)
 
     def is_per_example(self) -> bool:
-        """Returns false if the examples share some state, such as one index for all rows."""
-        return all(x.ndim > self.batch_axis for x in jax.tree.leaves(self))
+        """Returns whether `take` and `insert` work: examples share nothing, not even an index."""
+        return self.batch_axis is not None
 
     def can_grow(self) -> bool:
         """Returns whether the node may run out of room, taking one token at a time."""
@@ -92,6 +95,8 @@ class CacheNode(PyTree):
 
 class PerRow(CacheNode):
     """Inputs that are the same for an example's beams: tiled once, and never reordered."""
+
+    batch_axis = 0
 
     value: Any
 

@@ -54,7 +54,11 @@ def map_settings(fn: Callable[[str, Any, int], Any], tree: Tree) -> Tree:
         changes = {}
         for name, ndim in _traced_fields(type(node)):  # type: ignore[arg-type]
             value = getattr(node, name)
-            changes[name] = map_settings(fn, value) if ndim is None else fn(name, value, ndim)
+            changes[name] = (
+                map_settings(fn, value)
+                if ndim is None
+                else fn(f"{type(node).__name__}.{name}", value, ndim)
+            )
         return node.replace(**changes) if changes else node
 
     if isinstance(tree, PyTree):

@@ -129,7 +129,7 @@ def loop_mode(loop: str) -> contextlib.AbstractContextManager[Any]:
 
 
 _home: Any = core if hasattr(core, "get_opaque_trace_state") else jax.core  # It moved after 0.7.
-with jax.ensure_compile_time_eval():
+with jax.core.eval_context():  # This module may first be imported from inside `jit`.
     _UNTRANSFORMED = _home.get_opaque_trace_state()
 
 

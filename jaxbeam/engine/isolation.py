@@ -60,6 +60,8 @@ class OneAtATime(Model):
 class _Stacked(CacheNode):
     """The caches of B batches of one example, stacked."""
 
+    batch_axis = 0
+
     caches: Cache
     places: Array  # [B]. It gives `vmap` the batch size even if the caches hold no array.
 

@@ -59,6 +59,12 @@ class Job:
         self.queued_as: Hashable = None
         self.restart()
 
+    @property
+    def moves_examples(self) -> bool:
+        """Whether its batches may be refilled, or shrink."""
+        size = self.places.for_examples(self.call.batch)
+        return not self.is_pinned and (self.needs_queue or self.places.fewer(size, False) > 0)
+
     def restart(self) -> None:
         """Makes every unfinished example wait for a place."""
         rows = np.flatnonzero(self.outcome.unfinished | self.is_pinned)

@@ -56,6 +56,9 @@ class Scheduler:
             job = Job(next(self._names), call, is_shared, min_output)
             if call.loop == "lax":
                 self._try_out(job)
+            elif is_shared:  # Its functions may not take tracers, so only running them can tell.
+                (trial := Batch([job])).admit([job])
+                call.check(trial.vocab_size)
             with self._changing():
                 self._jobs[job.name] = job
                 self._enqueue(job)
@@ -111,7 +114,7 @@ class Scheduler:
             job.is_exact = True
         if job.is_exact:
             trace()
-        if job.needs_queue and not (job.can_refill or job.is_pinned):
+        if job.moves_examples and not job.can_refill:
             job.is_isolated = True
             trace()
 

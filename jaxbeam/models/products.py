@@ -16,7 +16,8 @@ def project(x: Array, weights: Mapping[str, Array]) -> Array:
     """Returns x [..., inputs] times the weights, plus their bias.
 
     Floats are a "kernel" [inputs, outputs]. int8 is "by_output" [outputs, inputs] with a "scale"
-    per output, and has the key "baked" if it is to be a constant of the loop.
+    per output, and has the key "baked" if it is to be a constant of the loop. Other layouts of
+    floats, transposed or in blocks, gain 10% at some numbers of rows and lose up to 25% at others.
     """
     rows = x.reshape(-1, x.shape[-1])
     if "scale" in weights:

@@ -19,6 +19,7 @@ from jaxbeam.models.products import project_logits, select_outputs
 class _Source(CacheNode):
     """What the decoder needs of the encoder's output."""
 
+    batch_axis = 0
     mixes_lengths = True
 
     layers: tuple[SourceCache, ...] = ()

@@ -96,8 +96,16 @@ def test_a_shortlist_keeps_the_original_ids_and_the_eos():
     np.testing.assert_allclose(np.exp(result.scores[0, :2]), [0.75, 0.25], rtol=1e-6)
 
 
-def test_a_search_imports_only_jax():
-    code = "import sys, jaxbeam; jaxbeam.beam_search, jaxbeam.from_nnx; print(*sys.modules)"
+def test_a_search_imports_only_jax_and_may_first_do_so_inside_jit():
+    code = """
+import sys, jax, jaxbeam as jb
+def search(logits, **keywords):
+    return jb.greedy(jb.from_function(lambda *_: logits), [[0]], max_new_tokens=1, **keywords)
+logits = jax.numpy.ones((1, 2))
+jax.eval_shape(search, logits)
+jb.Engine(jb.from_function(lambda *_: logits), search=jb.greedy).add([0], max_new_tokens=1)
+print(*sys.modules)
+"""
     modules = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout.split()

@@ -92,6 +92,7 @@ def test_a_request_that_joins_late_does_not_wait_for_those_that_run():
         ([2], {"forced_prefix": [9]}, "forced_prefix holds id 9"),
         ([2], {"temperature": 0.5}, "temperature"),
         ([2], {"source": np.ones(3)}, "takes no source"),
+        ([2], {"eos_id": 7, "loop": "python"}, "eos_id holds id 7"),
         ([2], {"callback": 3}, "callback"),
         ([2], {"processors": [processors.logit_bias(np.zeros(6))]}, "6 columns"),
         ([2], {"processors": [lambda scores, context: scores[0]]}, "processor returned shape"),

@@ -134,6 +134,39 @@ def test_the_number_of_candidates_is_each_examples_own(keywords):
         assert_same(row(a, 0), row(b, 0))
 
 
+class Shifts(jb.CacheNode):
+    """Its table has no batch axis, though it is as long as the batch, and it does not say so."""
+
+    table: jax.Array  # [4]
+    total: jax.Array  # [1, rows]
+
+    def expand(self, num_beams, steps):
+        return self.replace(total=jnp.repeat(self.total, num_beams, axis=1))
+
+
+def shifted(ids, cache):
+    total = cache.total + cache.table[ids[:, 0] % 4]
+    return jax.nn.one_hot(total[0] % 7, 7), cache.replace(total=total)
+
+
+class Shifting(jb.Model):
+    def init_cache(self, batch, length, source):
+        return Shifts(jnp.arange(1, 5), jnp.zeros((1, batch), int))
+
+    def extend(self, tokens, cache):
+        logits, cache = shifted(tokens, cache)
+        return jb.Output(logits[:, None]), cache
+
+
+def test_a_node_of_unknown_layout_is_never_cut_up():
+    prompts, limits = [[i] for i in range(6)], [1, 5, 2, 4, 3, 5]
+    closure = jb.from_closure(shifted, Shifting().init_cache(6, 0, None))
+    expected = jb.greedy(closure, prompts, max_new_tokens=limits)
+    assert_same(jb.greedy(Shifting(), prompts, max_new_tokens=limits, batch_size=4), expected)
+    with pytest.raises(ValueError, match=r"Shifts cannot be split.*batch_axis"):
+        jb.greedy(closure, prompts, max_new_tokens=limits, batch_size=4)
+
+
 class Short(nn.Module):
     """Its table of positions is just long enough for the search, and it does not say so."""
 
