@@ -31,7 +31,7 @@ class SourceCache(CacheNode):
         return cls(keys.swapaxes(1, 2), values.swapaxes(1, 2))
 
     @property
-    def batch_axis(self) -> int:  # type: ignore[override]
+    def batch_axis(self) -> int:
         return self.keys.ndim - 4  # Scanned layers add leading axes.
 
     def attend(self, queries: Array, visible: Array) -> tuple[Array, Array]:
@@ -171,7 +171,7 @@ class KVCache(CacheNode):
     # Axes are counted from the end below, because scanned layers add leading ones.
 
     @property
-    def batch_axis(self) -> int:  # type: ignore[override]
+    def batch_axis(self) -> int:
         return self.lengths.ndim - 1
 
     def truncate(self, lengths: Array) -> Self:
