@@ -1,7 +1,7 @@
 """A weighted combination of models, which is itself a model."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -65,6 +65,15 @@ class _Ensemble(Model):
         members = tuple(member.with_shortlist(ids) for member in self.members)
         traits = dataclasses.replace(self.traits, bake_weights=False)
         return self.replace(members=members, traits=traits)
+
+    def with_pages(self, num_beams: int) -> Model:
+        members = tuple(member.with_pages(num_beams) for member in self.members)
+        if not all(member.traits.paged for member in members):
+            return self
+        return self.replace(members=members, traits=dataclasses.replace(self.traits, paged=True))
+
+    def with_constants(self, constant: Callable[[Array], Array]) -> Model:
+        return self.replace(members=tuple(x.with_constants(constant) for x in self.members))
 
     def _mix(self, outputs: Sequence[Output]) -> Output:
         logits = list(map(real_logits, self.members, outputs))

@@ -30,12 +30,15 @@ class Update:
 
 
 class SearchFunction(Protocol[Params]):
-    """The type of an entry point: a plain function, with two more as its attributes."""
+    """The type of an entry point: a plain function, with three more as its attributes."""
 
     def __call__(self, *args: Params.args, **kwargs: Params.kwargs) -> Result: ...
 
     def stream(self, *args: Params.args, **kwargs: Params.kwargs) -> Iterator[Update]:
         """Takes the same arguments, and yields tokens as they become certain."""
+
+    def prepare(self, *args: Params.args, **kwargs: Params.kwargs) -> None:
+        """Takes the same arguments, and compiles all that similar searches will need."""
 
     def read(self, *args: Params.args, **kwargs: Params.kwargs) -> Call:
         """Takes the same arguments, and only checks them."""
@@ -44,7 +47,7 @@ class SearchFunction(Protocol[Params]):
 def entry_point(
     reader: Callable[[Arguments], Call],
 ) -> Callable[[Callable[Params, Result]], SearchFunction[Params]]:
-    """Adds `.stream` and `.read` to a function whose arguments `reader` turns into a call."""
+    """Adds `.stream`, `.prepare` and `.read` to a function whose arguments `reader` turns into a call."""
 
     def decorate(function: Any) -> Any:
         signature = inspect.signature(function)
@@ -64,8 +67,16 @@ def entry_point(
             """
             return _stream(read(*args, **kwargs))
 
+        def prepare(*args: Any, **kwargs: Any) -> None:
+            """Compiles all that similar searches will need, baked weights too. Returns None.
+
+            It does so by running the search, without its callback.
+            """
+            run(dataclasses.replace(read(*args, **kwargs), callback=None, is_ahead=True))
+
+        prepare.__signature__ = signature.replace(return_annotation=None)  # type: ignore[attr-defined]
         stream.__signature__ = signature.replace(return_annotation=Iterator[Update])  # type: ignore[attr-defined]
-        function.read, function.stream = read, stream
+        function.read, function.stream, function.prepare = read, stream, prepare
         return function
 
     return decorate

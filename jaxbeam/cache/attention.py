@@ -9,6 +9,9 @@ from jax import Array, lax
 
 from jaxbeam.core.arrays import arange
 
+HIDDEN = float(np.finfo(np.float32).min)
+"""The score of a key that is not seen. It is finite, so that seeing none gives no NaN."""
+
 _MOST_QUERIES = 256  # Longer prompts attend in pieces, so that memory grows linearly.
 
 
@@ -36,11 +39,19 @@ def attend(
     scores = scores.reshape(batch, heads, -1, steps, slots)
     if bias is not None:
         scores += bias.astype(jnp.float32)
-    # Finite, so that a padding position that sees nothing gives no NaN.
-    weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(jnp.float32).min))
+    weights = jax.nn.softmax(jnp.where(visible, scores, HIDDEN))
     mixed = product("bgqs,bgsd->bgqd", weights.reshape(batch, groups, -1, slots), values)
     output = mixed.reshape(batch, heads, -1, head_dim).swapaxes(1, 2).reshape(queries.shape)
     return output.astype(queries.dtype), weights[:, 0].reshape(rows, steps, slots)
+
+
+def with_nan_in_keys(keys: Array, values: Array) -> tuple[Array, Array]:
+    """Moves whatever is not finite from the values to the keys, before they are stored.
+
+    Other beams multiply a value by 0, which does not hide a NaN. They mask keys outright.
+    """
+    is_sound = jnp.isfinite(values)
+    return jnp.where(is_sound, keys, jnp.nan), jnp.where(is_sound, values, 0)
 
 
 def rotate(x: Array, positions: Array, frequencies: np.ndarray) -> Array:

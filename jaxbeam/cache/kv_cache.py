@@ -58,6 +58,14 @@ class Claim(PyTree):
     distances: Array
     visible: Array
 
+    @classmethod
+    def of(
+        cls, slots: Array, positions: Array, distances: Array, owned: Array, window: int | None
+    ) -> Self:
+        """Returns a claim whose tokens see the slots that their beams have `owned` [B, K, S]."""
+        in_reach = (distances >= 0) & (distances < (window or 2**31 - 1))
+        return cls(slots, positions, distances, (owned[:, :, None] & in_reach[:, None])[:, None])
+
 
 class KVCache(CacheNode):
     """Each example's keys and values, in S slots that its beams share.
@@ -118,9 +126,8 @@ class KVCache(CacheNode):
         positions = scatter(self.positions[:, None], slots[:, None], by_slot)[:, 0]
         owned = scatter(owned, slots.reshape(batch, beams, steps), True)
         distances = new_positions[:, :, None] - positions[:, None]
-        in_reach = (distances >= 0) & (distances < (self.window or 2**31 - 1))
-        visible = (owned[:, :, None] & in_reach[:, None])[:, None]
-        claim = Claim(slots, self._without_spares(repeat(new_positions, beams)), distances, visible)
+        by_row = self._without_spares(repeat(new_positions, beams))
+        claim = Claim.of(slots, by_row, distances, owned, self.window)
         return claim, self.replace(owned=owned, positions=positions, lengths=self.lengths + steps)
 
     def attend(
@@ -139,10 +146,7 @@ class KVCache(CacheNode):
             The output [rows, t, H, D], and the new cache.
         """
         batch, _, size = self.owned.shape
-        # Other beams multiply these values by 0, which does not hide a NaN. They mask keys
-        # outright, so a NaN moves there, and reaches only the beams that own it.
-        sound = jnp.isfinite(values)
-        keys, values = jnp.where(sound, keys, jnp.nan), jnp.where(sound, values, 0)
+        keys, values = attention.with_nan_in_keys(keys, values)
         queries, keys, values = map(self._with_spares, (queries, keys, values))
 
         def write(layers: tuple[Array, ...], new: Array) -> tuple[Array, ...]:

@@ -73,6 +73,14 @@ class CacheNode(PyTree):
         written = [put_places(old, places, new, batch, self.batch_axis) for old, new in pairs]
         return jax.tree.unflatten(structure, written)
 
+    def release(self, examples: Array) -> Self:
+        """Returns the node after `examples` [B] have ended. Others may now have their room."""
+        return self
+
+    def has_room_for(self, other: Self) -> Array | bool:
+        """Returns whether `insert` can take `other` without the node growing first."""
+        return True
+
     def is_per_example(self) -> bool:
         """Returns whether `take` and `insert` work: examples share nothing, not even an index."""
         return self.batch_axis is not None

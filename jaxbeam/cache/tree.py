@@ -75,6 +75,13 @@ class Cache(CacheNode):
             other,
         )
 
+    def release(self, examples: Array) -> Self:
+        return self._map(lambda node: node.release(examples))
+
+    def has_room_for(self, other: Self) -> Array:
+        pairs = zip(_parts(self.value), _parts(other.value), strict=True)
+        return jnp.all(jnp.array([x.has_room_for(new) for x, new in pairs if is_node(x)]))
+
     def is_per_example(self) -> bool:
         pairs = zip(_parts(self.value), self.axes, strict=True)
         return all(x.is_per_example() if is_node(x) else axis is not None for x, axis in pairs)

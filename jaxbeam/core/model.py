@@ -1,8 +1,10 @@
 """The protocol between a search and a model."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -33,7 +35,10 @@ class Traits:
         source_vocab_size: A source's token ids must stay below this.
         masks_source: The token sources of a batch may differ in length.
         pads_source: They may also be padded past the longest, so that more of them share a program.
-        bake_weights: Outside `jit`, compile the weights into the loop as constants.
+        paged: Padding costs it next to nothing, and its examples share one pool of keys. The engine
+            then rounds lengths up so far that few programs serve them all.
+        bake_weights: Outside `jit`, compile the weights into the loop as constants. With None, the
+            engine does so in the background, once a loop has run long enough to repay it.
     """
 
     eos_id: Any = ()
@@ -48,7 +53,8 @@ class Traits:
     source_vocab_size: int | None = None
     masks_source: bool = True
     pads_source: bool = True
-    bake_weights: bool = False
+    paged: bool = False
+    bake_weights: bool | None = None
 
     def __post_init__(self) -> None:
         ids = checks.integers("eos_id", () if self.eos_id is None else self.eos_id)
@@ -127,6 +133,14 @@ class Model(PyTree):
     def with_shortlist(self, ids: Array) -> "Model":
         """Returns a model that need only get the logits of `ids` [M] right. By default, itself."""
         return self
+
+    def with_pages(self, num_beams: int) -> "Model":
+        """Returns a model for searches outside `jit` that may be `paged`. By default, itself."""
+        return self
+
+    def with_constants(self, constant: Callable[[Array], Array]) -> "Model":
+        """Returns the model with `constant` applied to each weight worth baking. By default, all."""
+        return jax.tree.map(constant, self)
 
     traits = Traits()
 

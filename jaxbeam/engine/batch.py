@@ -10,11 +10,10 @@ import numpy as np
 from jaxbeam.core.arrays import array_module
 from jaxbeam.core.model import Tokens
 from jaxbeam.core.result import Result
-from jaxbeam.engine import programs
-from jaxbeam.engine.baking import Baked
+from jaxbeam.engine import programs, sizing
+from jaxbeam.engine.baking import Runner
 from jaxbeam.engine.compilation import Compiled, loop_mode
 from jaxbeam.engine.job import Job
-from jaxbeam.engine.sharding import is_local
 from jaxbeam.search.loop import NO_PAUSE
 from jaxbeam.search.state import Request, Sizes, State
 from jaxbeam.search.trace_back import essentials
@@ -51,16 +50,18 @@ class Batch:
             for job in itertools.islice(queue, _JOBS_IN_SIGHT)
             if self._min_cost < job.costs(job.waiting[0]) < 2 * cost
         ]
-        self._sizes = _widest(similar)
         self._capacity = min(job.capacity(rows) for job, rows in similar)
         if first.is_pinned:
             self._capacity = first.call.batch
+        places = min(self._capacity, self._places.for_examples(_count(similar)))
+        self._sizes = sizing.widen(_widest(similar), self._model.traits, places)
 
         self._state: Any = None
         self._ahead: _Report | None = None
         self._owners, self._rows = np.zeros((2, 0), int)  # a job's name and its row, by place
         self._jobs: dict[int, Job] = {}
-        self._has_queued, self._bakes = False, self._model.traits.bake_weights
+        self._has_queued = self._is_ending = False
+        self._runner = Runner(self._model, self._traces, first.call.is_ahead)
 
     @property
     def jobs(self) -> list[Job]:
@@ -97,8 +98,8 @@ class Batch:
             if size > group:
                 self._resize(size)
                 self._has_queued = True
-                if self._state.cache.can_grow():  # Some example will need it: skip a compile.
-                    self._change(programs.grow)
+                if self._state.cache.can_grow() and not self._model.traits.paged:
+                    self._change(programs.grow)  # Some example will need it: skip a compile.
             return examples
 
         waiting, size = _count(self._waiting(queue, self._capacity)), len(self._owners)
@@ -111,7 +112,10 @@ class Batch:
         examples = self._waiting(queue, group)
         places = np.full(group, len(self._owners), np.int32)  # Rows of padding go nowhere.
         places[: _count(examples)] = vacant[: _count(examples)]
-        self._change(programs.insert, places, self._start(examples, group))
+        started = self._start(examples, group)
+        while not self._call(programs.has_room_for, self._state.cache, started.cache):
+            self._change(programs.grow)
+        self._change(programs.insert, places, started)
         self._seat(examples, places)
         self._has_queued = True
         return examples
@@ -137,8 +141,7 @@ class Batch:
         fewer = self._places.fewer(len(self._owners), self._has_queued)
         while not (is_awaited or self._is_pinned) and self._running <= fewer:
             self._resize(fewer)
-            # The few steps that are left would not repay another copy of the weights.
-            self._has_queued, self._bakes = True, self._bakes and streams
+            self._has_queued, self._is_ending = True, not streams
             fewer = self._places.fewer(fewer, has_queued=True)
 
         listens = any(job.call.callback for job in self._jobs.values())
@@ -195,9 +198,9 @@ class Batch:
         """Joins the examples, and repeats the first as padding to make `group` rows."""
         sizes = self._sizes
         if self._state is not None:  # The first group has set the state's widths.
-            own = _widest(examples)
+            own = sizing.widen(_widest(examples), self._model.traits, group)
             source = own.source if self._state.cache.mixes_lengths else sizes.source
-            sizes = sizes._replace(prompt=own.prompt, source=source)
+            sizes = sizes._replace(prompt=min(own.prompt, sizes.prompt), source=source)
         parts = [job.request(rows, sizes) for job, rows in examples]
         if padding := group - _count(examples):
             job, rows = examples[0]
@@ -235,13 +238,11 @@ class Batch:
 
     def _run(self, max_steps: int, min_active: int, streams: bool) -> _Report:
         """Sets the loop going, and does not wait for it."""
-        program, model = programs.run, self._model
-        if self._bakes and self._loop == "lax" and is_local(model):
-            program, model = programs.run_baked, Baked(model)  # type: ignore[assignment]
         controls = (self._owners == _VACANT, _pause(max_steps, min_active))
-        self._state, done, is_full = self._call(
-            program, model, self._search, self._state, *controls
-        )
+        with loop_mode(self._loop), self._mesh():
+            self._state, done, is_full, _ = self._runner.run(
+                self._search, self._state, *controls, self._is_ending
+            )
         if not streams:
             return done, is_full, None
         return done, is_full, self._call(programs.settled, *essentials(self._search, self._state))

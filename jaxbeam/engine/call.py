@@ -17,7 +17,10 @@ from jaxbeam.search.state import Request, Search, Sizes
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """A model, how to search, and the examples. The last five fields are the caller's keywords."""
+    """A model, how to search, and the examples. From `shortlist` on, the caller's keywords.
+
+    A call that `is_ahead` is run only so that later ones find their programs ready.
+    """
 
     model: Model
     search: Search
@@ -30,6 +33,7 @@ class Call:
     return_tree: bool = False
     batch_size: int | None = None
     loop: str = "lax"
+    is_ahead: bool = False
 
     @property
     def batch(self) -> int:

@@ -18,7 +18,7 @@ Out = TypeVar("Out")
 _Use = tuple[int, Signature]  # Which of the arguments' functions a program calls, and on what.
 _Tracer = Callable[[_Use], Trace]
 
-_MOST_VARIANTS = 8
+_MOST_FORMS, _MOST_VARIANTS = 32, 8
 # Programs reach their callers' functions through this, and so never keep one alive.
 _tracer: contextvars.ContextVar[_Tracer] = contextvars.ContextVar("tracer")
 
@@ -30,13 +30,11 @@ class Compiled(Generic[Out]):
     the given `traces`. A program is reused only if they still compute what it was compiled for.
     """
 
-    def __init__(
-        self, fn: Callable[..., Out], donate: tuple[int, ...] = (), keep: int = 32
-    ) -> None:
+    def __init__(self, fn: Callable[..., Out], donate: tuple[int, ...] = ()) -> None:
         self._fn, self._donate = fn, donate
 
-        @functools.lru_cache(keep)
-        def variants(form: Hashable) -> collections.deque[_Program]:
+        @functools.lru_cache(_MOST_FORMS)
+        def variants(form: Hashable) -> collections.deque[Program]:
             return collections.deque(maxlen=_MOST_VARIANTS)
 
         self._variants = variants
@@ -47,13 +45,13 @@ class Compiled(Generic[Out]):
         if is_transformed() and has_opaque(args):
             # What the functions capture may be traced, and must not outlive this call.
             return jax.jit(lambda *args: self._fn(*args))(*args)
-        return self._with_program(lambda program, *inputs: program.jitted(*inputs), args, traces)
+        return self.with_program(lambda program, *inputs: program.jitted(*inputs), args, traces)
 
     def shapes(self, *args: Any, traces: Traces | None = None) -> Out:
         """Traces the call without compiling it, and returns the shapes of its outputs."""
-        return self._with_program(_Program.shapes, args, traces)
+        return self.with_program(Program.shapes, args, traces)
 
-    def _with_program(self, action: Callable[..., Out], args: Any, traces: Traces | None) -> Out:
+    def with_program(self, action: Callable[..., Out], args: Any, traces: Traces | None) -> Out:
         """Returns `action(program, *inputs)` for the program that suits `args`."""
         arrays, structures = zip(*(jax.tree.flatten(x, is_opaque) for x in args), strict=True)
         leaves = [x for part in arrays for x in part]
@@ -71,7 +69,7 @@ class Compiled(Generic[Out]):
         try:
             program = next((program for program in list(variants) if program.fits(trace)), None)
             if program is None:
-                program = _Program(self._fn, structures, self._donate)
+                program = Program(self._fn, structures, self._donate)
                 if functions:
                     program.find_uses(arrays)
                 variants.appendleft(program)
@@ -80,7 +78,7 @@ class Compiled(Generic[Out]):
             _tracer.reset(token)
 
 
-class _Program:
+class Program:
     """One `jit`, and the fingerprint of each use that it makes of a function."""
 
     def __init__(self, fn: Callable[..., Any], structures: Any, donate: tuple[int, ...]) -> None:
@@ -101,7 +99,11 @@ class _Program:
         on_leaves.__name__ = fn.__name__
         self.jitted: Any = jax.jit(on_leaves, donate_argnums=[index + 1 for index in donate])
         self._shapes: Any = None
-        self._uses = uses
+        self._uses, self._form = uses, (structures, donate)
+
+    def like(self, fn: Callable[..., Any]) -> "Program":
+        """Returns a program of the same inputs. `fn` must use their functions in the same way."""
+        return Program(fn, *self._form)
 
     def find_uses(self, arrays: Any) -> None:
         """Traces the program, to learn which captured arrays it must be given."""

@@ -76,7 +76,11 @@ class Job:
         """Returns the model as the job's batches run it."""
         ids = self.call.needed_ids()
         model = self._model if ids is None else self._model.with_shortlist(ids)
-        return OneAtATime(model, self.call.batch) if self.is_isolated else model
+        if self.is_isolated:
+            return OneAtATime(model, self.call.batch)
+        strategy = self.search.strategy
+        may_page = not self.is_exact and sizing.suits_pages(strategy) and is_local(model)
+        return model.with_pages(strategy.num_beams) if may_page else model
 
     def kind(self) -> Hashable:
         """Returns a key that is equal for jobs whose examples can share a batch."""

@@ -3,26 +3,25 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxbeam.cache.tree import Cache
 from jaxbeam.core.model import Model
 from jaxbeam.core.result import Status
-from jaxbeam.engine.baking import Baked
 from jaxbeam.engine.compilation import Compiled
 from jaxbeam.search import loop, step, trace_back
 from jaxbeam.search.state import Search, State
 
 
-def _run(
-    model: Model | Baked, search: Search, state: State, vacant: Array, pause: Array
-) -> tuple[State, Array, Array]:
+def run_loop(
+    model: Model, search: Search, state: State, vacant: Array, pause: Array
+) -> tuple[State, Array, Array, Array]:
     """`loop.run` on the places that are not `vacant` [B]. `pause` holds its last two arguments.
 
     Returns:
-        The state; which examples are done; and whether the cache must grow.
+        The state; which examples are done; whether the cache must grow; and the steps taken.
     """
-    model = model.embed() if isinstance(model, Baked) else model
     state = state.replace(done=state.done | vacant, example=jnp.where(vacant, -1, state.example))
-    state = loop.run(model, search, state, pause[0], pause[1])
-    return state, state.done, loop.is_full(state)
+    after = loop.run(model, search, state, pause[0], pause[1])
+    return after, after.done, loop.is_full(after), (after.step - state.step).max()
 
 
 def _halt(search: Search, state: State, examples: Array) -> State:
@@ -31,11 +30,11 @@ def _halt(search: Search, state: State, examples: Array) -> State:
 
 # A program uses up the state that it is `donate`d, whose buffers become those of the new state.
 start = Compiled(loop.start)
-run = Compiled(_run, donate=(2,))
-run_baked = Compiled(_run, donate=(2,), keep=8)  # Each holds a copy of the weights.
+run = Compiled(run_loop, donate=(2,))
 grow = Compiled(loop.grow)
 take = Compiled(State.take)
 insert = Compiled(State.insert, donate=(0,))
+has_room_for = Compiled(Cache.has_room_for)
 halt = Compiled(_halt)
 settled = Compiled(trace_back.settled)
 finish = Compiled(trace_back.finish)

@@ -5,6 +5,7 @@ import numpy as np
 
 from jaxbeam.core.model import Model, Traits
 from jaxbeam.search.state import Sizes
+from jaxbeam.search.strategy import Strategy
 
 # Enough rows to keep the matrix units busy. With more prompt tokens than this, attention takes most
 # of a step, and more rows would only take memory.
@@ -28,6 +29,26 @@ def round_sizes(sizes: Sizes, traits: Traits) -> Sizes:
     source = round_length(sizes.source) if traits.pads_source else sizes.source
     output = round_length(sizes.output)
     return Sizes(prompt, source, output, min(prompt + output, context))
+
+
+def suits_pages(strategy: Strategy) -> bool:
+    """Says whether the beams are few enough for each to attend over all its example's pages."""
+    return strategy.num_beams <= (16 if strategy.independent else 128)
+
+
+def widen(sizes: Sizes, traits: Traits, places: int) -> Sizes:
+    """Rounds a paged model's sizes up much further, the more so the fewer `places` pay for it."""
+    if not traits.paged:
+        return sizes
+
+    def at_least(least: int, size: int) -> int:
+        return max(least, 1 << (size - 1).bit_length())
+
+    is_start_token = sizes.prompt == 1 and traits.takes_source
+    prompt = 1 if is_start_token else at_least(max(64, 512 // at_least(1, places)), sizes.prompt)
+    source = sizes.source and at_least(128, sizes.source)
+    output = at_least(256, sizes.output)
+    return Sizes(prompt, source, output, prompt + output)
 
 
 class Places:

@@ -3,6 +3,7 @@
 Activations stay in float32. The weights' dtype sets how matrix products are done.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -11,10 +12,16 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbeam.cache import attention
-from jaxbeam.cache.kv_cache import Claim, KVCache, SourceCache
+from jaxbeam.cache.kv_cache import Claim, KVCache
+from jaxbeam.cache.paged_cache import PagedCache
 from jaxbeam.core.arrays import arange, take
 from jaxbeam.models.architecture import ACTIVATIONS, Architecture
+from jaxbeam.models.pieces import Piece, Pieces
 from jaxbeam.models.products import project
+
+Past = KVCache | PagedCache
+AttendToSource = Callable[[int, Array], tuple[Array, Array]]
+"""Maps a layer's index and its queries to their output, and to the first head's weights."""
 
 
 class Block(nn.Module):
@@ -39,9 +46,11 @@ class Block(nn.Module):
     def heads(self, x: Array) -> Array:
         return x.reshape(*x.shape[:2], -1, self.arch.head_dim)
 
-    def queries_keys_values(self, x: Array) -> list[Array]:
-        arch = self.arch
-        both = self.heads(self.dense("qkv", self.norm("attention_norm", x)))
+    def attention_inputs(self, x: Array) -> Array:
+        return self.dense("qkv", self.norm("attention_norm", x))
+
+    def queries_keys_values(self, inputs: Array) -> list[Array]:
+        arch, both = self.arch, self.heads(inputs)
         queries, *rest = jnp.split(
             both, [arch.num_heads, arch.num_heads + arch.num_kv_heads], axis=2
         )
@@ -86,24 +95,31 @@ def _buckets(arch: Architecture, bidirectional: bool) -> np.ndarray:
 
 
 class EncoderLayer(Block):
-    def __call__(self, x: Array, visible: Array, bias: Array | None) -> Array:
-        queries, keys, values = self.queries_keys_values(x)
-        mixed, _ = attention.attend(
-            queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), visible, bias
-        )
-        x += self.merge_heads("out", mixed)
-        return x + self.feed_forward(x)
+    def __call__(self, x: Array, visible: Array, bias: Array | None, pieces: Pieces) -> Array:
+        arch = self.arch
+        features = (arch.num_heads + 2 * arch.num_kv_heads) * arch.head_dim
+        inputs = pieces.map(lambda piece: self.attention_inputs(piece.of(x)), features)
+        keys, values = (y.swapaxes(1, 2) for y in self.queries_keys_values(inputs)[1:])
+
+        def output(piece: Piece) -> Array:
+            queries = self.queries_keys_values(piece.of(inputs))[0]
+            own_bias = None if bias is None else piece.of(bias, axis=3)
+            mixed, _ = attention.attend(queries, keys, values, visible, own_bias)
+            y = piece.of(x) + self.merge_heads("out", mixed)
+            return y + self.feed_forward(y)
+
+        return pieces.map(output, arch.d_model)
 
 
 class Encoder(Block):
     """Maps embeddings [B, S, d_model] to the source as the decoder sees it."""
 
     @nn.compact
-    def __call__(self, x: Array, mask: Array) -> Array:
-        positions = arange(x.shape[1], 3)
+    def __call__(self, x: Array, mask: Array, pieces: Pieces) -> Array:
+        positions, visible = arange(x.shape[1], 3), mask[:, None, None, None]
         bias = self.relative_bias(positions.swapaxes(1, 2) - positions, bidirectional=True)
         for index in range(self.arch.encoder_layers):
-            x = EncoderLayer(self.arch, name=f"layer_{index}")(x, mask[:, None, None, None], bias)
+            x = EncoderLayer(self.arch, name=f"layer_{index}")(x, visible, bias, pieces)
         return self.norm("norm", x)
 
 
@@ -111,9 +127,9 @@ class DecoderLayer(Block):
     index: int
 
     def attend_to_past(
-        self, x: Array, cache: KVCache, claim: Claim, bias: Array | None
-    ) -> tuple[Array, KVCache]:
-        queries, keys, values = self.queries_keys_values(x)
+        self, x: Array, cache: Past, claim: Claim, bias: Array | None
+    ) -> tuple[Array, Past]:
+        queries, keys, values = self.queries_keys_values(self.attention_inputs(x))
         if self.arch.rotary_frequencies:
             frequencies = np.asarray(self.arch.rotary_frequencies, np.float32)
             queries, keys = (
@@ -122,16 +138,16 @@ class DecoderLayer(Block):
         mixed, cache = cache.attend(claim, queries, keys, values, layer=self.index, bias=bias)
         return x + self.merge_heads("out", mixed), cache
 
-    def read_source(self, encoded: Array) -> SourceCache:
-        return SourceCache.create(
-            *jnp.split(self.heads(self.dense("cross_kv", encoded)), 2, axis=2)
-        )
+    def read_source(self, encoded: Array, pieces: Pieces) -> list[Array]:
+        features = 2 * self.arch.num_kv_heads * self.arch.head_dim
+        both = pieces.map(lambda piece: self.dense("cross_kv", piece.of(encoded)), features)
+        return jnp.split(self.heads(both), 2, axis=2)
 
-    def attend_to_source(self, x: Array, source: SourceCache, mask: Array) -> tuple[Array, Array]:
+    def attend_to_source(self, x: Array, attend: AttendToSource) -> tuple[Array, Array]:
         queries = (
             self.heads(self.dense("cross_q", self.norm("cross_norm", x))) * self.arch.query_scale
         )
-        mixed, weights = source.attend(queries, mask[:, None, None, None])
+        mixed, weights = attend(self.index, queries)
         return x + self.merge_heads("cross_out", mixed), weights
 
 
@@ -141,17 +157,13 @@ class Decoder(Block):
     def setup(self) -> None:
         self.layer = [DecoderLayer(self.arch, index) for index in range(self.arch.num_layers)]
 
-    def read_source(self, encoded: Array) -> tuple[SourceCache, ...]:
-        return tuple(layer.read_source(encoded) for layer in self.layer)
+    def read_source(self, encoded: Array, pieces: Pieces) -> list[list[Array]]:
+        """Returns each layer's keys and values, [B, S, G, D]."""
+        return [layer.read_source(encoded, pieces) for layer in self.layer]
 
     def __call__(
-        self,
-        x: Array,
-        cache: KVCache,
-        sources: tuple[SourceCache, ...],
-        source_mask: Array | None,
-        only: Array | None = None,
-    ) -> tuple[Array, KVCache, dict[str, Array]]:
+        self, x: Array, cache: Past, source: AttendToSource | None, only: Array | None = None
+    ) -> tuple[Array, Past, dict[str, Array]]:
         """With `only` [rows, 1], returns just those positions."""
         claim, cache = cache.claim(x.shape[1])
         if self.has_variable("params", "positions"):
@@ -159,10 +171,8 @@ class Decoder(Block):
         bias, extras = self.relative_bias(claim.distances, bidirectional=False), {}
         for layer in self.layer:
             x, cache = layer.attend_to_past(x, cache, claim, bias)
-            if source_mask is not None:
-                x, extras["attention"] = layer.attend_to_source(
-                    x, sources[layer.index], source_mask
-                )
+            if source is not None:
+                x, extras["attention"] = layer.attend_to_source(x, source)
             if only is not None and layer is self.layer[-1]:
                 x = take(x, only)
             x += layer.feed_forward(x)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import math
 import os
 import pathlib
 from typing import Any
@@ -61,6 +62,12 @@ class Checkpoint:
                 "pytorch_model.bin can run code and are never read, so convert it to safetensors."
             )
         return {name: file for file in files for name in self._open(file).keys()}  # noqa: SIM118
+
+    @property
+    def num_weights(self) -> int:
+        """Counts the numbers in all tensors, without reading them."""
+        files = {file: self._open(file) for file in set(self.tensors.values())}
+        return sum(math.prod(files[file].get_slice(name).get_shape()) for name, file in self.tensors.items())
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         """Reads one tensor. The file is opened anew, so that no more of it stays in memory."""

@@ -18,7 +18,7 @@ def load(
     name: str | os.PathLike[str] | Checkpoint,
     dtype: str = "float32",
     *,
-    bake_weights: bool = False,
+    bake_weights: bool | None = None,
     attention_window: int | None = None,
 ) -> Transformer:
     """Loads a GPT-2, T5 or Llama checkpoint from a folder or the Hugging Face hub.
@@ -28,9 +28,9 @@ def load(
         dtype: "float32", "bfloat16" or "int8". The last two are approximate. On a CPU, int8 is
             faster from JAX 0.10 on, and bfloat16 from 0.12 unless there is only one row. On JAX
             0.7 both take three to four times as long as float32.
-        bake_weights: Compile the weights into the decoding loop. On a CPU with JAX 0.12, beam
-            search then runs faster, but each shape takes seconds longer to compile and holds its
-            own copy.
+        bake_weights: Compile the weights into the decoding loop, which on a CPU with JAX 0.12 is
+            up to twice as fast, and takes more memory. True waits for that in the first call, and
+            False never does it. By default it is done in the background, for loops in steady use.
         attention_window: Lets a token attend to only this many decoder positions, its own
             included, and bounds the cache likewise.
 
@@ -63,5 +63,5 @@ def load(
         predicts=not arch.encoder_layers,
         bake_weights=bake_weights,
     )
-    weights = Weights(checkpoint, dtype, bake_weights)
-    return Transformer(family.parameters(config, arch, weights), arch, traits)
+    weights = Weights(checkpoint, dtype)
+    return Transformer(family.parameters(config, arch, weights), arch, traits, dtype)

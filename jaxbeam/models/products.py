@@ -1,6 +1,6 @@
 """Products with a model's weights, each in the form that XLA's CPU kernels run fastest."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -15,13 +15,18 @@ _FEW_ROWS = 32
 def project(x: Array, weights: Mapping[str, Array]) -> Array:
     """Returns x [..., inputs] times the weights, plus their bias.
 
-    Floats are a "kernel" [inputs, outputs]. int8 is "by_output" [outputs, inputs] with a "scale"
-    per output, and has the key "baked" if it is to be a constant of the loop. Other layouts of
-    floats, transposed or in blocks, gain 10% at some numbers of rows and lose up to 25% at others.
+    The matrix is under one of three names:
+
+    - "kernel" [inputs, outputs]: floats. Other layouts, transposed or in blocks, gain 10% at some
+      numbers of rows and lose up to 25% at others.
+    - "exact" [outputs, inputs]: bfloat16 that lost nothing, multiplied with float32's accuracy.
+    - "by_output" [outputs, inputs]: int8, with a "scale" per output.
     """
     rows = x.reshape(-1, x.shape[-1])
     if "scale" in weights:
         y = _quantised_product(rows, weights)
+    elif "exact" in weights:
+        y = _exactly(rows, weights["exact"])
     elif weights["kernel"].dtype == jnp.float32:
         y = attention.product("ri,io->ro", rows, weights["kernel"])
     else:
@@ -48,13 +53,41 @@ def select_outputs(head: Mapping[str, Any], ids: Array) -> dict[str, Any]:
     """Returns the output projection for the tokens `ids` alone."""
 
     def select(name: str, x: Array) -> Array:
-        return jnp.take(x, ids, axis=0 if name == "by_output" else -1, mode="clip")
+        return jnp.take(x, ids, axis=0 if name in ("by_output", "exact") else -1, mode="clip")
 
-    return {
-        name: x if name == "channels" else select(name, x)
-        for name, x in head.items()
-        if name != "baked"
-    }
+    return {name: x if name == "channels" else select(name, x) for name, x in head.items()}
+
+
+def baked(params: Any, constant: Callable[[Array], Array]) -> Any:
+    """Returns `params` with `constant` applied to each matrix of a product, and marked "baked"."""
+    if not isinstance(params, Mapping):
+        return params
+    if matrices := params.keys() & {"kernel", "exact", "by_output"}:
+        return {**params, "baked": None} | {name: constant(params[name]) for name in matrices}
+    return {name: baked(x, constant) for name, x in params.items()}
+
+
+@jax.custom_jvp
+def _exact_product(rows: Array, by_output: Array) -> Array:
+    """Splits each row into two bfloat16 terms, which keep 16 bits of it, and multiplies once."""
+    if by_output.dtype != jnp.bfloat16:  # The caller has widened the weights, as for training.
+        return attention.product("ri,oi->ro", rows, by_output)
+    high = lax.reduce_precision(rows, exponent_bits=8, mantissa_bits=7)
+    terms = attention.product("ri,oi->ro", jnp.concatenate([high, rows - high]), by_output)
+    return terms[: len(rows)] + terms[len(rows) :]
+
+
+@_exact_product.defjvp
+def _in_float32(inputs: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Through the two terms, a gradient would keep only bfloat16's accuracy."""
+
+    def product(rows: Array, by_output: Array) -> Array:
+        return attention.product("ri,oi->ro", rows, by_output.astype(jnp.float32))
+
+    return jax.jvp(product, inputs, tangents)
+
+
+_exactly = jax.jit(_exact_product)
 
 
 @jax.jit

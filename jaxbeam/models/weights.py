@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxbeam.core import machine
 from jaxbeam.models.checkpoint import Checkpoint
 
 DTYPES = ("float32", "bfloat16", "int8")
@@ -19,8 +20,12 @@ _TINY = np.float32(1e-20)
 class Weights:
     """Turns a checkpoint's tensors into parameters of the shared blocks."""
 
-    def __init__(self, checkpoint: Checkpoint, dtype: str, baked: bool) -> None:
-        self._checkpoint, self._dtype, self._baked = checkpoint, dtype, baked
+    def __init__(self, checkpoint: Checkpoint, dtype: str) -> None:
+        self._checkpoint, self._dtype = checkpoint, dtype
+        self._narrows = dtype == "float32" and (
+            machine.multiplies_bfloat16() or 4 * checkpoint.num_weights > machine.memory_bytes() / 2
+        )
+        self._tables: dict[str, Array] = {}
 
     def has(self, name: str) -> bool:
         return name in self._checkpoint.tensors
@@ -34,10 +39,11 @@ class Weights:
         return {ours: self.array(f"{name}.{theirs}", d_model) for ours, theirs in names.items()}
 
     def embedding(self, name: str, vocab_size: int, d_model: int) -> Array:
-        dtype = jnp.float32 if self._dtype == "float32" else jnp.bfloat16
-        table = _aligned((vocab_size, d_model), dtype)
-        table[...] = self._checkpoint.tensor(f"{name}.weight", table.shape)
-        return jax.device_put(table)
+        stored = self._checkpoint.tensor(f"{name}.weight", (vocab_size, d_model))
+        if self._keeps_narrow([stored]):
+            self._tables[name] = jax.device_put(_joined([stored], jnp.bfloat16))
+            return self._tables[name]
+        return jax.device_put(_joined([stored], jnp.float32 if self._dtype == "float32" else jnp.bfloat16))
 
     def dense(
         self,
@@ -57,8 +63,12 @@ class Weights:
                 return self._checkpoint.tensor(f"{name}.weight", (inputs, size)).T
             return self._checkpoint.tensor(f"{name}.weight", (size, inputs))
 
-        pieces = (piece for part in parts for piece in _pieces(by_output(*part)))
-        weights = self._kernel(pieces, (inputs, sum(size for _, size in parts)))
+        matrices = [by_output(*part) for part in parts]
+        if self._keeps_narrow(matrices):
+            weights = {"exact": _joined(matrices, jnp.bfloat16)}
+        else:
+            pieces = (piece for matrix in matrices for piece in _pieces(matrix))
+            weights = self._kernel(pieces, (inputs, sum(map(len, matrices))))
         if bias:
             biases = [self._checkpoint.tensor(f"{name}.bias", (size,)) for name, size in parts]
             weights["bias"] = np.concatenate(biases).astype(np.float32)
@@ -70,6 +80,8 @@ class Weights:
         Its input channels differ so much that plain int8 changes most of GPT-2's predictions. So
         each channel's weights are standardised first, and the outlier channels stay in float32.
         """
+        if name in self._tables:  # It is tied to the embedding, and needs no copy of its own.
+            return {"exact": self._tables[name]}
         magnitude = np.abs(np.asarray(final_norm["scale"]))
         if self._dtype != "int8":
             return self.dense(len(magnitude), [(name, vocab_size)])
@@ -88,6 +100,11 @@ class Weights:
             weights | {"channels": {"mean": mean, "spread": spread, "outliers": outliers}}
         )
 
+    def _keeps_narrow(self, matrices: Sequence[np.ndarray]) -> bool:
+        """Says whether to hold these in bfloat16, which must then lose nothing of them."""
+        pieces = (x for matrix in matrices if matrix.dtype != jnp.bfloat16 for x in _pieces(matrix))
+        return self._narrows and not any((x.astype(np.float32).view(np.uint32) << 16).any() for x in pieces)
+
     def _kernel(self, pieces: Iterable[np.ndarray], shape: tuple[int, ...]) -> dict[str, Any]:
         """Builds a matrix of `shape` [inputs, outputs] from its outputs, for `project`."""
         quantised = self._dtype == "int8"
@@ -102,13 +119,17 @@ class Weights:
             first += len(piece)
         if not quantised:
             return {"kernel": stored}
-        baked = {"baked": None} if self._baked else {}
-        return {"by_output": stored, "scale": np.concatenate(scales)} | baked
+        return {"by_output": stored, "scale": np.concatenate(scales)}
 
 
 def _pieces(by_output: np.ndarray) -> list[np.ndarray]:
     """Splits a matrix into views that fit the processor's cache, and make no large temporary."""
     return np.array_split(by_output, -(-len(by_output) // _ROWS_AT_ONCE))
+
+
+def _joined(matrices: Sequence[np.ndarray], dtype: Any) -> np.ndarray:
+    joined = _aligned((sum(map(len, matrices)), matrices[0].shape[1]), dtype)
+    return np.concatenate(matrices, out=joined, casting="unsafe")
 
 
 def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

@@ -91,7 +91,7 @@ def run(
     min_active: Array | int = 1,
 ) -> State:
     """Takes up to `max_steps`, while `min_active` examples need them and the cache has room."""
-    search = search.join(state.settings)
+    search, state = search.join(state.settings), _released(state)
 
     def keep_going(carry: tuple[Array, State]) -> Array:
         steps, state = carry
@@ -100,7 +100,7 @@ def run(
     def step(carry: tuple[Array, State]) -> tuple[Array, State]:
         steps, state = carry
         output, cache = reading.extend(model, _next_tokens(state), state.cache)
-        return steps + 1, _advance(model, search, state.replace(cache=cache), output)
+        return steps + 1, _released(_advance(model, search, state.replace(cache=cache), output))
 
     like = (state.lengths, state.history, state.cache, search)
     return while_loop(keep_going, step, (jnp.int32(0), state), like=like)[1]
@@ -114,6 +114,10 @@ def is_full(state: State) -> Array:
 def grow(state: State, factor: float = 2) -> State:
     """Gives the cache more room."""
     return state.replace(cache=state.cache.grow(factor))
+
+
+def _released(state: State) -> State:
+    return state.replace(cache=state.cache.release(state.done))
 
 
 def _next_tokens(state: State) -> Array:

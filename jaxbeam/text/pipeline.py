@@ -126,6 +126,13 @@ class Pipeline:
         values = self.settings(**overrides)
         return (piece for piece, _ in self.pieces(self.encode(text, values), 0, values) if piece)
 
+    def prepare(self, texts: str | Iterable[str], **overrides: Any) -> None:
+        """Compiles all that calls like this one will need, baked weights too. Returns None."""
+        values = self.settings(**overrides)
+        prompts = self._encode_all(texts, values)
+        search, options = self._keywords(range(len(prompts)), {"return_extras": False} | values)
+        search.prepare(self.model, prompts, **options)
+
     def settings(self, **overrides: Any) -> dict[str, Any]:
         """Returns every setting, as a call with these keywords would have it."""
         if fixed := sorted(overrides.keys() & settings.LOADING.keys()):
