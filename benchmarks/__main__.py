@@ -17,8 +17,9 @@ from importlib import metadata
 import numpy as np
 
 from benchmarks import report, workloads
+from benchmarks.workloads import CHECKPOINTS
 
-CHECKPOINTS = {"gpt2": "openai-community/gpt2", "t5": "google-t5/t5-small"}
+SCRATCH = ("single", "long prompt", "wide")
 SEARCH_ALONE = [(32000, 1, 4), (32000, 8, 4), (50257, 8, 8), (128000, 1, 16), (128000, 16, 4)]
 
 
@@ -27,11 +28,10 @@ def systems(dtype):
     return {
         "CTranslate2": ("peers", {"system": "CTranslate2", "dtype": dtype}),
         "jaxbeam": ("ours", {"system": "jaxbeam", "dtype": dtype}),
-        "jaxbeam baked": ("ours", {"system": "jaxbeam", "dtype": dtype, "baked": True}),
+        "jaxbeam unbaked": ("ours", {"system": "jaxbeam", "dtype": dtype, "bake": False}),
         "jaxbeam, its rule": ("ours", {"system": "jaxbeam", "dtype": dtype, "rule": "ctranslate2"}),
         "CTranslate2 int8": ("peers", {"system": "CTranslate2", "dtype": "int8"}),
         "jaxbeam int8": ("ours", {"system": "jaxbeam", "dtype": "int8"}),
-        "jaxbeam int8 baked": ("ours", {"system": "jaxbeam", "dtype": "int8", "baked": True}),
         "transformers": ("peers", {"system": "transformers", "dtype": dtype, "repeats": 1}),
         "axlearn": ("ours", {"system": "axlearn", "dtype": dtype}),
         "jaxbeam closure": ("ours", {"system": "closure", "dtype": dtype}),
@@ -40,14 +40,14 @@ def systems(dtype):
 
 def parse_arguments():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    add, names = parser.add_argument, [*workloads.GPT2, "corpus", "search alone"]
+    add, names = parser.add_argument, [*workloads.TEXT, *workloads.GPT2, "search alone"]
     add(
         "--peers-python",
         default=sys.executable,
         help="a Python with ctranslate2, transformers and torch",
     )
     add("--random-weights", action="store_true", help="real shapes, random values and no network")
-    add("--sources", type=pathlib.Path, help="English sentences for the corpus; else random ids")
+    add("--sources", type=pathlib.Path, help="148 English sentences or more; else random ids")
     add("--references", type=pathlib.Path, help="their German translations, for BLEU")
     add("--workloads", nargs="+", choices=names, default=names)
     add("--systems", nargs="+", choices=list(systems(None)), default=list(systems(None)))
@@ -72,15 +72,16 @@ def work(arguments, module, job):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def first_lines(path):
-    return path.read_text(encoding="utf-8-sig").splitlines()[: workloads.CORPUS_SENTENCES]
+def lines(path, numbers):
+    every = path.read_text(encoding="utf-8-sig").splitlines()
+    return [every[number] for number in numbers]
 
 
-def tokenizer():
+def tokenizer(kind):
     from jaxbeam.models.checkpoint import Checkpoint
     from jaxbeam.text.tokenizer import Tokenizer
 
-    return Tokenizer(Checkpoint(CHECKPOINTS["t5"]))
+    return Tokenizer(Checkpoint(CHECKPOINTS[kind]))
 
 
 def inputs(arguments, name):
@@ -93,33 +94,40 @@ def inputs(arguments, name):
             "beams": beams,
             "limit": limit,
             "minimum": limit,
+            "one_by_one": False,
         }
-    job = {"kind": "t5", "beams": workloads.CORPUS_BEAMS}
+    kind, beams, chosen, one_by_one = workloads.TEXT[name]
+    job = {"kind": kind, "beams": beams, "one_by_one": one_by_one}
+    if kind == "llama":
+        job |= dict.fromkeys(("limit", "minimum"), workloads.CHAT_TOKENS)
+        if arguments.random_weights:
+            return job | {"prompts": workloads.random_prompts(1, 50)}
+        own = tokenizer(kind)
+        prompt = own.encode(own.chat(chosen, None), special_tokens=False)
+        return job | {"prompts": [prompt], "texts": [chosen]}
     if arguments.random_weights or not arguments.sources:
         # Nothing would end such outputs, so all get the length of an average translation.
-        lengths = np.random.default_rng(0).integers(12, 60, workloads.CORPUS_SENTENCES)
+        lengths = np.random.default_rng(0).integers(12, 60, len(chosen))
         rows = workloads.random_prompts(len(lengths), 60)
-        return job | {
-            "prompts": [row[:n] for row, n in zip(rows, lengths, strict=True)],
-            "limit": 40,
-            "minimum": 40,
-        }
-    encode = tokenizer().encode
-    prompts = [encode(workloads.TASK_PREFIX + line) for line in first_lines(arguments.sources)]
-    return job | {"prompts": prompts, "limit": workloads.CORPUS_LIMIT, "minimum": 0}
+        prompts = [row[:n] for row, n in zip(rows, lengths, strict=True)]
+        return job | {"prompts": prompts, "limit": 40, "minimum": 40}
+    texts = [workloads.TASK_PREFIX + line for line in lines(arguments.sources, chosen)]
+    job |= {"prompts": list(map(tokenizer(kind).encode, texts)), "texts": texts}
+    return job | {"limit": workloads.TRANSLATION_LIMIT, "minimum": 0}
 
 
 def add_bleu(arguments, runs):
     import sacrebleu
 
-    decode = tokenizer().decode
+    decode = tokenizer("t5").decode
     for run in runs.values():
         texts = list(map(decode, run["tokens"]))
-        run["bleu"] = sacrebleu.corpus_bleu(texts, [first_lines(arguments.references)]).score
+        run["bleu"] = sacrebleu.corpus_bleu(texts, [lines(arguments.references, range(len(texts)))]).score
 
 
 def compare(arguments, name, folder, versions):
     job = inputs(arguments, name)
+    texts = job.pop("texts", None)
     job["folder"] = f"{folder}/{job['kind']}"
     if not os.path.exists(job["folder"]):
         source = None if arguments.random_weights else CHECKPOINTS[job["kind"]]
@@ -133,13 +141,14 @@ def compare(arguments, name, folder, versions):
     runs = {}
     for system in arguments.systems:
         module, settings = systems(arguments.dtype)[system]
-        if settings["system"] in ("axlearn", "closure") and name in ("corpus", "greedy"):
+        if settings["system"] in ("axlearn", "closure") and name in (*workloads.TEXT, "greedy"):
             continue
         if "rule" in settings and name != "corpus":  # Without EOS, the rules agree.
             continue
-        scratch = {"scratch": True} if system == "jaxbeam" and name in report.HEADLINE else {}
+        scratch = {"scratch": True} if system == "jaxbeam" and name in SCRATCH else {}
+        own = {"texts": texts} if settings["system"] == "jaxbeam" else {}
         runs[system] = work(
-            arguments, module, {"repeats": arguments.repeats} | job | settings | scratch
+            arguments, module, {"repeats": arguments.repeats} | job | settings | scratch | own
         )
         print(f"{name}, {system}: {runs[system]['seconds']:.2f} s", file=sys.stderr)
     if name == "corpus" and arguments.references and not job["minimum"]:

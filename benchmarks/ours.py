@@ -7,7 +7,7 @@ import numpy as np
 
 import jaxbeam as jb
 from benchmarks import axlearn_wheel, plain_gpt2
-from benchmarks.workloads import measure, serve
+from benchmarks.workloads import CHECKPOINTS, in_calls, measure, serve
 
 
 def _scratch_megabytes(compiled):
@@ -23,33 +23,46 @@ def with_jaxbeam(
     limit,
     minimum,
     repeats,
-    baked=False,
+    one_by_one,
+    texts=None,
+    bake=None,
     scratch=False,
     rule="transformers",
 ):
-    model = jb.models.load(f"{folder}/checkpoint", dtype, bake_weights=baked)
-    search = (
-        functools.partial(jb.beam_search, num_beams=beams, rule=getattr(jb.rules, rule)())
-        if beams > 1
-        else jb.greedy
-    )
-    search = functools.partial(
-        search, max_new_tokens=limit, min_new_tokens=minimum, return_extras=False
-    )
-    output, seconds, first = measure(lambda: search(model, prompts).to_lists(), repeats)
-    report = {
-        "tokens": [hypotheses[0] for hypotheses in output],
-        "seconds": seconds,
-        "compile": first - seconds,
-    }
-    if scratch:  # Of the whole search as one program, with room for the worst case.
-        report["scratch_mb"] = _scratch_megabytes(
-            jax.jit(search).lower(model, np.int32(prompts)).compile()
+    """Times `Pipeline` where there are `texts`, and otherwise the searches on their ids."""
+    keywords = {"max_new_tokens": limit, "min_new_tokens": minimum}
+    if beams > 1:
+        keywords |= {"num_beams": beams, "rule": getattr(jb.rules, rule)()}
+    if texts:
+        strategy = "beam" if beams > 1 else "greedy"
+        pipe = jb.Pipeline.load(
+            CHECKPOINTS[kind], dtype, bake_weights=bake, strategy=strategy, chat=kind == "llama"
         )
+        inputs, prepare = texts, functools.partial(pipe.prepare, **keywords)
+
+        def decode(texts):
+            return [hypotheses[0].tokens for hypotheses in pipe(texts, **keywords)]
+    else:
+        model = jb.models.load(f"{folder}/checkpoint", dtype, bake_weights=bake)
+        search, keywords["return_extras"] = jb.beam_search if beams > 1 else jb.greedy, False
+        inputs, prepare = prompts, functools.partial(search.prepare, model, **keywords)
+
+        def decode(prompts):
+            return [hypotheses[0] for hypotheses in search(model, prompts, **keywords).to_lists()]
+
+    output, seconds, first = measure(
+        lambda: in_calls(decode, inputs, one_by_one),
+        repeats,
+        warm_up=lambda: in_calls(lambda x: [prepare(x)], inputs, one_by_one),
+    )
+    report = {"tokens": output, "seconds": seconds, "compile": first - seconds}
+    if scratch:  # Of the whole search as one program, with room for the worst case.
+        whole = jax.jit(functools.partial(search, **keywords))
+        report["scratch_mb"] = _scratch_megabytes(whole.lower(model, np.int32(prompts)).compile())
     return report
 
 
-def with_closure(beam_search_decode, kind, folder, dtype, prompts, beams, limit, minimum, repeats):
+def with_closure(beam_search_decode, kind, folder, dtype, prompts, beams, limit, repeats, **_):
     inputs = jb.models.load(f"{folder}/checkpoint", dtype).params, np.int32(prompts)
     decode = jax.jit(functools.partial(plain_gpt2.decode, beam_search_decode(), beams, limit))
     output, seconds, first = measure(lambda: decode(*inputs).tolist(), repeats)

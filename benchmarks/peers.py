@@ -3,33 +3,53 @@
 import json
 import os
 import pathlib
+import sys
 
-import ctranslate2
-import torch
-import transformers
-
-from benchmarks.workloads import measure, serve
+from benchmarks.workloads import in_calls, measure, serve
 
 CORES = os.cpu_count()
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-CONFIGS = {
-    "gpt2": lambda: transformers.GPT2Config(),
-    "t5": lambda: transformers.T5Config(decoder_start_token_id=0),
+SMOL_LM = {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "tie_word_embeddings": True,
 }
 
 
+def import_ctranslate2_alone():
+    """It imports torch and transformers if it can, which would count as its time and memory."""
+    sys.modules.update(torch=None, transformers=None)
+    import ctranslate2
+
+    return ctranslate2, "cuda" if ctranslate2.get_cuda_device_count() else "cpu"
+
+
 def _model_class(kind):
+    import transformers
+
     return transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM
 
 
 def prepare(kind, name, folder):
     """Saves one set of weights in both formats: those of `name`, or random ones of its shapes."""
+    import ctranslate2
+    import torch
+    import transformers
+
     folder = pathlib.Path(folder)
+    config = {
+        "gpt2": transformers.GPT2Config(),
+        "t5": transformers.T5Config(decoder_start_token_id=0),
+        "llama": transformers.LlamaConfig(**SMOL_LM),
+    }[kind]
     torch.manual_seed(0)
     model = (
-        _model_class(kind).from_pretrained(name)
+        _model_class(kind).from_pretrained(name, dtype=torch.float32)
         if name
-        else _model_class(kind).from_config(CONFIGS[kind]())
+        else _model_class(kind).from_config(config)
     )
     model.save_pretrained(folder / "checkpoint")
 
@@ -56,24 +76,24 @@ class NumberedTokens:
         return str(token)
 
 
-def with_ctranslate2(kind, folder, dtype, prompts, beams, limit, minimum, repeats):
+def with_ctranslate2(kind, folder, dtype, prompts, beams, limit, minimum, repeats, one_by_one):
+    ctranslate2, device = import_ctranslate2_alone()
     tokens = [list(map(str, prompt)) for prompt in prompts]
     runs = []
     # One batch on all cores, or a batch on each, in a few sizes: the best counts.
-    settings = [(1, CORES, 32)] + [(CORES, 1, min(32, len(prompts) // CORES))] * (
-        len(prompts) >= CORES
-    )
-    settings += [(CORES, 1, 16)] * (kind == "t5")
+    settings = [(1, CORES, 32)]
+    if len(prompts) >= CORES and not one_by_one:
+        settings += [(CORES, 1, min(32, len(prompts) // CORES))] + [(CORES, 1, 16)] * (kind == "t5")
     for inter, intra, size in settings:
         engine = (ctranslate2.Translator if kind == "t5" else ctranslate2.Generator)(
             f"{folder}/ctranslate2",
-            DEVICE,
+            device,
             compute_type=dtype,
             inter_threads=inter,
             intra_threads=intra,
         )
 
-        def decode(tokens=tokens, limit=limit, engine=engine, size=size):
+        def decode(tokens, limit=limit, engine=engine, size=size):
             common = {"beam_size": beams, "max_batch_size": size}
             if kind == "t5":
                 lengths = {"max_decoding_length": limit, "min_decoding_length": min(minimum, limit)}
@@ -86,7 +106,9 @@ def with_ctranslate2(kind, folder, dtype, prompts, beams, limit, minimum, repeat
             return [result.sequences_ids[0] for result in results]
 
         output, seconds, _ = measure(
-            decode, repeats, warm_up=lambda decode=decode: decode(tokens[:8], 4)
+            lambda decode=decode: in_calls(decode, tokens, one_by_one),
+            repeats,
+            warm_up=lambda decode=decode: decode(tokens[:8], 4),
         )
         runs.append(
             {"tokens": output, "seconds": seconds, "setting": f"{inter} x {intra}, batch {size}"}
@@ -95,21 +117,24 @@ def with_ctranslate2(kind, folder, dtype, prompts, beams, limit, minimum, repeat
     return min(runs, key=lambda run: run["seconds"])
 
 
-def with_transformers(kind, folder, dtype, prompts, beams, limit, minimum, repeats):
+def with_transformers(kind, folder, dtype, prompts, beams, limit, minimum, repeats, one_by_one):
+    import torch
+
+    device, size = "cuda" if torch.cuda.is_available() else "cpu", 1 if one_by_one else 16
     model = (
         _model_class(kind)
         .from_pretrained(f"{folder}/checkpoint", dtype=getattr(torch, dtype))
-        .to(DEVICE)
+        .to(device)
     )
     eos = json.loads(pathlib.Path(folder, "checkpoint/config.json").read_text())["eos_token_id"]
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
 
     def decode(order=order, limit=limit):
         outputs = {}
-        for first in range(0, len(order), 16):
-            batch = order[first : first + 16]
+        for first in range(0, len(order), size):
+            batch = order[first : first + size]
             rows = [torch.tensor(prompts[index]) for index in batch]
-            ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(DEVICE)
+            ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(device)
             generated = model.generate(
                 ids,
                 attention_mask=ids != 0,

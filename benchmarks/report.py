@@ -5,12 +5,12 @@ import statistics
 
 import numpy as np
 
-HEADLINE = ("single", "long prompt", "wide")
+from benchmarks.workloads import TEXT
+
 PAIRS = [
     ("jaxbeam", "CTranslate2"),
-    ("jaxbeam baked", "CTranslate2"),
+    ("jaxbeam unbaked", "CTranslate2"),
     ("jaxbeam int8", "CTranslate2 int8"),
-    ("jaxbeam int8 baked", "CTranslate2 int8"),
     ("jaxbeam", "transformers"),
     ("jaxbeam", "axlearn"),
     ("jaxbeam closure", "axlearn"),
@@ -56,8 +56,8 @@ def print_tables(results):
     for ours, theirs in PAIRS:
         if ratios := speedups(results, ours, theirs):
             groups = (
-                [x for name, x in ratios.items() if name != "greedy"],
-                [x for name, x in ratios.items() if name in HEADLINE],
+                [x for name, x in ratios.items() if name in TEXT],
+                [x for name, x in ratios.items() if name not in (*TEXT, "greedy")],
             )
             means = [
                 f"**{statistics.geometric_mean(group):.2f}**" if group else "" for group in groups
@@ -69,7 +69,7 @@ def print_tables(results):
                     *means,
                 ]
             )
-    print_table(["Times as fast", *results, "mean, beams", "mean, three"], rows)
+    print_table(["Times as fast", *results, "mean, text", "mean, GPT-2 beams"], rows)
     for peer in ("transformers", "CTranslate2"):
         _print_measure(
             results, f"Outputs equal to those of {peer}", functools.partial(_agreement, peer)
@@ -89,18 +89,16 @@ def draw(results, path):
 
     colours = {
         "transformers": "#c9c9c9",
-        "axlearn": "#9a9a9a",
         "CTranslate2": "#555555",
-        "jaxbeam": "#6aaee0",
-        "jaxbeam baked": "#1f6fb2",
+        "jaxbeam": "#1f6fb2",
     }
-    figure, axes = plt.subplots(figsize=(9.5, 3.4), layout="constrained")
+    figure, axes = plt.subplots(figsize=(11, 3.4), layout="constrained")
     for offset, (system, colour) in enumerate(colours.items()):
         ratios = speedups(results, system, "CTranslate2")
-        places = np.array([list(results).index(name) for name in ratios]) + (offset - 2) * 0.17
-        bars = axes.bar(places, list(ratios.values()), 0.16, color=colour, label=system)
+        places = np.array([list(results).index(name) for name in ratios]) + (offset - 1) * 0.27
+        bars = axes.bar(places, list(ratios.values()), 0.25, color=colour, label=system)
         if system.startswith("jaxbeam"):
-            axes.bar_label(bars, fmt="%.1f", size=7)
+            axes.bar_label(bars, fmt="%.1f", size=9)
     axes.set_xticks(range(len(results)), list(results))
     axes.set_ylabel("speed, relative to CTranslate2")
     axes.spines[["top", "right"]].set_visible(False)

@@ -17,8 +17,20 @@ GPT2 = {
     "long output": (1, 4, 16, 256),
     "greedy": (1, 1, 16, 32),
 }
-CORPUS_SENTENCES, CORPUS_BEAMS, CORPUS_LIMIT = 128, 4, 256
-TASK_PREFIX = "translate English to German: "
+# Model, beams, the lines of the corpus or else a question, and whether each text is a call.
+QUESTION = "I am planning a trip to Vienna in the spring. What should I see there, and why?"
+TEXT = {
+    "corpus": ("t5", 4, range(128), False),
+    "requests": ("t5", 4, range(128, 148), True),
+    "chat": ("llama", 4, QUESTION, True),
+    "greedy chat": ("llama", 1, QUESTION, True),
+}
+TASK_PREFIX, TRANSLATION_LIMIT, CHAT_TOKENS = "translate English to German: ", 256, 60
+CHECKPOINTS = {
+    "gpt2": "openai-community/gpt2",
+    "t5": "google-t5/t5-small",
+    "llama": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
 
 
 def random_prompts(batch, length):
@@ -39,6 +51,11 @@ def peak_megabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
         2**20 if sys.platform == "darwin" else 2**10
     )
+
+
+def in_calls(decode, inputs, one_by_one):
+    """Returns the outputs of `decode`, from one call or from one for each input."""
+    return [decode([x])[0] for x in inputs] if one_by_one else decode(inputs)
 
 
 def serve(systems):

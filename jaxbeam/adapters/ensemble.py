@@ -72,8 +72,8 @@ class _Ensemble(Model):
             return self
         return self.replace(members=members, traits=dataclasses.replace(self.traits, paged=True))
 
-    def with_constants(self, constant: Callable[[Array], Array]) -> Model:
-        return self.replace(members=tuple(x.with_constants(constant) for x in self.members))
+    def with_constants(self, constant: Callable[..., Array], rows: int) -> Model:
+        return self.replace(members=tuple(x.with_constants(constant, rows) for x in self.members))
 
     def _mix(self, outputs: Sequence[Output]) -> Output:
         logits = list(map(real_logits, self.members, outputs))

@@ -1,7 +1,7 @@
 """The key-value caches over a pool of pages: a decoder's own keys, and those of its source."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +40,7 @@ class PagedSource(Pages):
         owner = jnp.tile(arange(batch), pages_each)
         positions = repeat(arange(pages_each * _PAGE_SIZE).reshape(pages_each, -1), batch)
         owned = positions < lengths[owner][:, None]
-        stored = (tuple(map(paged, keys)), tuple(map(paged, values)))
+        stored = (tuple(paged(x).swapaxes(2, 3) for x in keys), tuple(map(paged, values)))
         owner = jnp.where(owned[:, 0], owner, FREE)
         return cls(*stored, owner, owned[:, None], positions, lengths, width)
 
@@ -57,7 +57,8 @@ class PagedSource(Pages):
         table = table.at[self.owner, self.positions[:, 0] // page_size].set(
             arange(len(self.owner)), mode="drop"
         )
-        keys = self.keys[layer][table, 0].reshape(batch, 1, -1, queries.shape[-1])[:, :, : self.width]
+        keys = self.keys[layer][table, 0].swapaxes(2, 3)
+        keys = keys.reshape(batch, 1, -1, queries.shape[-1])[:, :, : self.width]
         visible = arange(self.width, 5) < self.lengths.reshape(-1, 1, 1, 1, 1)
         return output, attention.attend(queries[:, :, :1], keys, keys, visible)[1]
 
@@ -90,11 +91,12 @@ class PagedCache(Pages):
         """Returns a cache without pages. The arguments are as in `KVCache.create`."""
         # A page's queries and outputs should stay small beside its keys.
         size = max(_PAGE_SIZE, 1 << (2 * num_beams - 1).bit_length())
-        empty = (jnp.zeros((0, heads, size, depth), dtype),) * layers
+        values = (jnp.zeros((0, heads, size, depth), dtype),) * layers
+        keys = tuple(x.swapaxes(2, 3) for x in values)
         tables = (jnp.zeros((0, 1, size), jnp.bool_), jnp.zeros((0, size), jnp.int32))
         spare_pages = 1 if num_beams == 1 else max(2, 16 * num_beams // size)
         lengths = jnp.zeros(batch, jnp.int32)
-        return cls(empty, empty, jnp.zeros(0, jnp.int32), *tables, lengths, window, spare_pages)
+        return cls(keys, values, jnp.zeros(0, jnp.int32), *tables, lengths, window, spare_pages)
 
     def claim(self, steps: int) -> tuple[Claim, Self]:
         """Returns free slots for `steps` new tokens per beam, and the cache that owns them."""
@@ -134,13 +136,13 @@ class PagedCache(Pages):
         """As `KVCache.attend`."""
         page, slot = jnp.divmod(claim.slots.reshape(-1, 1), self.page_size)
 
-        def write(layers: tuple[Array, ...], new: Array) -> tuple[Array, ...]:
+        def write(layers: tuple[Array, ...], new: Array, *within: Any) -> tuple[Array, ...]:
             new = new.reshape(-1, *new.shape[2:]).astype(layers[layer].dtype)
-            stored = layers[layer].at[page, arange(new.shape[1], 2), slot].set(new, mode="drop")
+            stored = layers[layer].at[page, arange(new.shape[1], 2), *within].set(new, mode="drop")
             return (*layers[:layer], stored, *layers[layer + 1 :])
 
         keys, values = attention.with_nan_in_keys(keys, values)
-        cache = self.replace(keys=write(self.keys, keys), values=write(self.values, values))
+        cache = self.replace(keys=write(self.keys, keys, slice(None), slot), values=write(self.values, values, slot))
         # An overflow must not pass for a result.
         overflow = (claim.slots == FREE) & (self.lengths >= 0)[:, None]
         output = cache.read(layer, queries, claim.visible, bias)

@@ -3,6 +3,7 @@
 Shapes here: N pages of S slots each.
 """
 
+import functools
 from typing import Self
 
 import jax
@@ -25,8 +26,8 @@ class Pages(CacheNode):
     The lowest free page is always taken first, so attention can stop at the last one in use.
 
     Attributes:
-        keys: For each layer, [N, G, S, D].
-        values: Likewise.
+        keys: For each layer, [N, G, D, S], which the product need not transpose.
+        values: For each layer, [N, G, S, D].
         owner: [N]. Each page's example, or `FREE`.
         owned: [N, K, S]. The slots that each of that example's beams sees.
         positions: [N, S]. Each slot's position in its sequence.
@@ -56,46 +57,8 @@ class Pages(CacheNode):
         Keys are never gathered. Each page gets its owner's queries, and the softmax is joined
         across pages as they come. `visible` and `bias` broadcast to [N, H, K, t, S].
         """
-        batch, (_, steps, heads, head_dim) = len(self.lengths), queries.shape
-        pages, groups, slots, _ = self.keys[layer].shape
-        by_head = queries.reshape(batch, -1, heads, head_dim).swapaxes(1, 2)
-        by_group = by_head.reshape(batch, groups, -1, head_dim)
-        size = self._block_size()
-
-        def add_block(index: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
-            def cut(x: Array) -> Array:
-                return lax.dynamic_slice_in_dim(x, index * size, size, allow_negative_indices=False)
-
-            def of_owners(x: Array) -> Array:
-                return x.at[owner].get(mode="clip") if batch > 1 else jnp.repeat(x, size, 0)
-
-            def by_owner(x: Array, otherwise: float) -> Array:
-                """Spreads [n, G, Q] to [B, n, G, Q]. A product would spread NaN too."""
-                return jnp.where((owner[None] == arange(batch)[:, None])[..., None, None], x[None], otherwise)
-
-            (peak, total, mixed), owner = sums, cut(self.owner)
-            scores = product("ngqd,ngsd->ngqs", of_owners(by_group), cut(self.keys[layer]))
-            scores = scores.reshape(size, heads, -1, steps, slots)
-            if bias is not None:
-                scores += cut(bias).astype(jnp.float32)
-            scores = jnp.where(cut(visible), scores, HIDDEN).reshape(size, groups, -1, slots)
-            new_peak = jnp.maximum(peak, by_owner(scores.max(-1), HIDDEN).max(1))
-            weights, fade = jnp.exp(scores - of_owners(new_peak)[..., None]), jnp.exp(peak - new_peak)
-            parts = product("ngqs,ngsd->ngqd", weights, cut(self.values[layer]))
-            mixed *= fade[..., None]
-            if batch > 1:
-                mixed = mixed.at[owner].add(parts, mode="drop")
-            else:
-                mixed += jnp.where((owner == 0)[:, None, None, None], parts, 0).sum(0, keepdims=True)
-            return new_peak, total * fade + by_owner(weights.sum(-1), 0).sum(1), mixed
-
-        mixed = jnp.zeros(by_group.shape, jnp.float32)
-        nothing = (jnp.full_like(mixed[..., 0], HIDDEN), mixed[..., 0], mixed)
-        in_use = jnp.where(self.owner != FREE, arange(pages) + 1, 0).max()
-        _, total, mixed = lax.fori_loop(0, (in_use + size - 1) // size, add_block, nothing)
-        mixed /= jnp.maximum(total, 1)[..., None]  # The total is 0 for an example without pages.
-        output = mixed.reshape(by_head.shape).swapaxes(1, 2).reshape(queries.shape)
-        return output.astype(queries.dtype)
+        stored = (self.keys[layer], self.values[layer], self.owner)
+        return _attend(queries, *stored, visible, bias, len(self.lengths), self._block_size())
 
     def is_per_example(self) -> bool:
         return True
@@ -147,3 +110,56 @@ class Pages(CacheNode):
 
     def _by_page(self) -> dict[str, Array]:
         return {name: getattr(self, name) for name in ("keys", "values", "owner", "owned", "positions")}
+
+
+@functools.partial(jax.jit, static_argnames=("batch", "size"))
+def _attend(
+    queries: Array,
+    keys: Array,
+    values: Array,
+    owners: Array,
+    visible: Array,
+    bias: Array | None,
+    batch: int,
+    size: int,
+) -> Array:
+    """`Pages.read`, in blocks of `size` pages."""
+    _, steps, heads, head_dim = queries.shape
+    pages, groups, slots, _ = values.shape
+    by_head = queries.reshape(batch, -1, heads, head_dim).swapaxes(1, 2)
+    by_group = by_head.reshape(batch, groups, -1, head_dim)
+
+    def add_block(index: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+        def cut(x: Array) -> Array:
+            return lax.dynamic_slice_in_dim(x, index * size, size, allow_negative_indices=False)
+
+        def of_owners(x: Array) -> Array:
+            return x.at[owner].get(mode="clip") if batch > 1 else jnp.repeat(x, size, 0)
+
+        def by_owner(x: Array, otherwise: float) -> Array:
+            """Spreads [n, G, Q] to [B, n, G, Q]. A product would spread NaN too."""
+            return jnp.where((owner[None] == arange(batch)[:, None])[..., None, None], x[None], otherwise)
+
+        (peak, total, mixed), owner = sums, cut(owners)
+        scores = product("ngqd,ngds->ngqs", of_owners(by_group), cut(keys))
+        scores = scores.reshape(size, heads, -1, steps, slots)
+        if bias is not None:
+            scores += cut(bias).astype(jnp.float32)
+        scores = jnp.where(cut(visible), scores, HIDDEN).reshape(size, groups, -1, slots)
+        new_peak = jnp.maximum(peak, by_owner(scores.max(-1), HIDDEN).max(1))
+        weights, fade = jnp.exp(scores - of_owners(new_peak)[..., None]), jnp.exp(peak - new_peak)
+        parts = product("ngqs,ngsd->ngqd", weights, cut(values))
+        mixed *= fade[..., None]
+        if batch > 1:
+            mixed = mixed.at[owner].add(parts, mode="drop")
+        else:
+            mixed += jnp.where((owner == 0)[:, None, None, None], parts, 0).sum(0, keepdims=True)
+        return new_peak, total * fade + by_owner(weights.sum(-1), 0).sum(1), mixed
+
+    mixed = jnp.zeros(by_group.shape, jnp.float32)
+    nothing = (jnp.full_like(mixed[..., 0], HIDDEN), mixed[..., 0], mixed)
+    in_use = jnp.where(owners != FREE, arange(pages) + 1, 0).max()
+    _, total, mixed = lax.fori_loop(0, (in_use + size - 1) // size, add_block, nothing)
+    mixed /= jnp.maximum(total, 1)[..., None]  # The total is 0 for an example without pages.
+    output = mixed.reshape(by_head.shape).swapaxes(1, 2).reshape(queries.shape)
+    return output.astype(queries.dtype)

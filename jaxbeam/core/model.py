@@ -138,8 +138,11 @@ class Model(PyTree):
         """Returns a model for searches outside `jit` that may be `paged`. By default, itself."""
         return self
 
-    def with_constants(self, constant: Callable[[Array], Array]) -> "Model":
-        """Returns the model with `constant` applied to each weight worth baking. By default, all."""
+    def with_constants(self, constant: Callable[..., Array], rows: int) -> "Model":
+        """Returns the model with `constant` applied to each weight worth baking. By default, all.
+
+        `constant` may also be given a dtype to convert to. The loop has this many `rows`.
+        """
         return jax.tree.map(constant, self)
 
     traits = Traits()

@@ -11,7 +11,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,7 +19,7 @@ from jax import Array
 from jax.extend import core
 from jax.interpreters import mlir
 
-from jaxbeam.core import machine
+from jaxbeam.core import checks, machine
 from jaxbeam.core.arrays import is_debugging
 from jaxbeam.core.model import Model
 from jaxbeam.engine import programs
@@ -33,7 +33,6 @@ from jaxbeam.search.state import Search, State
 _STEADY_STEPS = 256
 _LEAST_BYTES, _MOST_BYTES = 2**24, 2**30  # of one loop's weights; and of all baked loops' together
 _MOST_LOOPS, _MOST_LOOPS_ASKED_FOR = 4, 8
-_MOST_ROWS_IF_NARROW = 64  # With more, products of 8 or 16 bits spend little of their time packing.
 
 _lock = threading.RLock()
 _loops: dict[Hashable, "_Loop"] = {}  # those run least lately first
@@ -42,10 +41,20 @@ _background = concurrent.futures.ThreadPoolExecutor(1, "jaxbeam-baking")
 # Recent JAX turns the large constants of a trace back into arguments, unless a global setting says
 # otherwise. It leaves those alone that a primitive makes while it is lowered.
 _embedded = core.Primitive("embedded")
-_embedded.def_abstract_eval(lambda *, array: jax.typeof(array.value))
+_embedded.def_abstract_eval(lambda *, array, dtype: jax.core.ShapedArray(array.value.shape, dtype))
 mlir.register_lowering(
-    _embedded, lambda _, *, array: [mlir.ir_constant(np.asarray(array.value))], cacheable=False
+    _embedded,
+    lambda _, *, array, dtype: [mlir.ir_constant(np.asarray(array.value).astype(dtype, copy=False))],
+    cacheable=False,
 )
+
+
+class _Constant(NamedTuple):
+    array: Array
+    dtype: np.dtype
+
+
+_Weights = dict[int, _Constant]  # by their index among the model's leaves
 
 
 class _Loop:
@@ -78,27 +87,28 @@ class Runner:
 
     def __init__(self, model: Model, traces: Traces, is_ahead: bool) -> None:
         self._model, self._traces, self._is_ahead, self._user = model, traces, is_ahead, object()
-        self._weights: dict[int, Array] = {}
-        if model.traits.bake_weights is not False and is_local(model):
-            self._weights = _constants_of(model)
-        self._size = sum(x.nbytes for x in self._weights.values())
+        self._may_bake = model.traits.bake_weights is not False and is_local(model)
+        self._weights: dict[int, _Weights] = {}  # by the number of rows
 
     def run(
         self, search: Search, state: State, vacant: np.ndarray, pause: np.ndarray, is_ending: bool
     ) -> Any:
         """Calls `programs.run`. If the batch `is_ending`, its few steps are not worth a wait."""
         args = (self._model, search, state, vacant, pause)
-        is_asked_for = bool(self._model.traits.bake_weights and self._weights)
         rows = state.history.shape[0] * state.history.shape[1]
-        if is_debugging() or not (is_asked_for or self._would_gain(rows)):
+        if rows not in self._weights:
+            self._weights[rows] = _constants_of(self._model, rows) if self._may_bake else {}
+        weights = self._weights[rows]
+        is_asked_for = bool(self._model.traits.bake_weights and weights)
+        if is_debugging() or not (is_asked_for or _would_gain(weights, rows)):
             return programs.run(*args, traces=self._traces)
 
         def run(program: Program, *inputs: Any) -> Any:
-            loop = self._find(program)
+            loop = self._find(program, weights)
             if loop.baking is None and is_asked_for and not is_ending:
-                self._bake(loop, program, inputs, is_asked_for=True)
+                _bake(loop, program, inputs, weights, is_asked_for=True)
             elif loop.baking is None and (self._is_ahead or loop.is_steady(self._user)):
-                self._bake(loop, program, inputs, is_asked_for=False)
+                _bake(loop, program, inputs, weights, is_asked_for=False)
             if (baking := loop.baking) and self._is_ahead:
                 baking.result()
             if baked := loop.baked:
@@ -111,52 +121,64 @@ class Runner:
 
         return programs.run.with_program(run, args, self._traces)
 
-    def _would_gain(self, rows: int) -> bool:
-        if not (machine.packs_constants() and _LEAST_BYTES <= self._size <= _budget()):
-            return False
-        is_narrow = max(self._weights.values(), key=np.size).itemsize < 4
-        return rows <= _MOST_ROWS_IF_NARROW if is_narrow else rows > 1
-
-    def _find(self, program: Program) -> _Loop:
-        parts = [program, *self._weights.values()]
+    def _find(self, program: Program, weights: _Weights) -> _Loop:
+        parts = [program, *(x.array for x in weights.values())]
         key = (tuple(map(id, parts)), _settings())
         with _lock:
-            loop = _loops.pop(key, None) or _Loop(key, parts, self._size, self._user)
+            loop = _loops.pop(key, None) or _Loop(key, parts, _bytes(weights), self._user)
             _loops[key] = loop
         return loop
 
-    def _bake(self, loop: _Loop, program: Program, inputs: Any, is_asked_for: bool) -> None:
-        shapes = jax.tree.map(_like, inputs)
-        compile_loop = functools.partial(_compile, program, shapes, self._weights)
-        with _lock:
-            _make_room(loop.size, is_asked_for)
-            if not is_asked_for:
-                # The context holds the traces of the caller's functions, which are not called again.
-                task = (_bake_quietly, loop, compile_loop, _settings())
-                loop.baking = _background.submit(contextvars.copy_context().run, *task)
-                return
-        loop.baked, loop.baking = compile_loop(), concurrent.futures.Future()
-        loop.baking.set_result(None)
 
+def _constants_of(model: Model, rows: int) -> _Weights:
+    """Returns the matrices that `model` would bake. NumPy's are left out: they could change."""
+    dtypes: dict[int, Any] = {}
 
-def _constants_of(model: Model) -> dict[int, Array]:
-    """Returns the weights that `model` would bake, by their index among its leaves."""
-    chosen: set[int] = set()
-    model.with_constants(lambda x: chosen.add(id(x)) or x)  # type: ignore[func-returns-value]
-    # A NumPy array could be changed afterwards.
+    def note(x: Any, dtype: Any = None) -> Any:
+        if isinstance(x, jax.Array) and x.ndim > 1 and not checks.is_key(x):
+            dtypes[id(x)] = np.dtype(dtype or x.dtype)
+        return x
+
+    model.with_constants(note, rows)
     leaves = enumerate(jax.tree.leaves(model))
-    return {i: x for i, x in leaves if id(x) in chosen and isinstance(x, jax.Array) and x.ndim > 1}
+    return {index: _Constant(x, dtypes[id(x)]) for index, x in leaves if id(x) in dtypes}
 
 
-def _compile(program: Program, shapes: Any, weights: dict[int, Array]) -> Callable[..., Any]:
-    def run_baked(model: Model, *args: Any) -> Any:
+def _bytes(weights: _Weights) -> int:
+    return sum({id(x.array): x.array.size * x.dtype.itemsize for x in weights.values()}.values())
+
+
+def _would_gain(weights: _Weights, rows: int) -> bool:
+    if not (machine.packs_constants() and _LEAST_BYTES <= _bytes(weights) <= _budget()):
+        return False
+    return rows > 1 or any(x.dtype != np.float32 for x in weights.values())  # That needs no packing.
+
+
+def _bake(loop: _Loop, program: Program, inputs: Any, weights: _Weights, is_asked_for: bool) -> None:
+    compile_loop = functools.partial(_compile, program, jax.tree.map(_like, inputs), weights)
+    with _lock:
+        _make_room(loop.size, is_asked_for)
+        if not is_asked_for:
+            # The context holds the traces of the caller's functions, which are not called again.
+            task = (_bake_quietly, loop, compile_loop, _settings())
+            loop.baking = _background.submit(contextvars.copy_context().run, *task)
+            return
+    loop.baked, loop.baking = compile_loop(), concurrent.futures.Future()
+    loop.baking.set_result(None)
+
+
+def _compile(program: Program, shapes: Any, weights: _Weights) -> Callable[..., Any]:
+    def run_baked(model: Model, search: Search, state: State, *controls: Array) -> Any:
         leaves = jax.tree.leaves(model)
-        arrays = {id(leaves[index]): ByIdentity(x) for index, x in weights.items()}
+        by_tracer = {id(leaves[index]): x for index, x in weights.items()}
 
-        def constant(x: Array) -> Array:
-            return _embedded.bind(array=arrays[id(x)]) if id(x) in arrays else x
+        def constant(x: Array, dtype: Any = None) -> Array:
+            if (known := by_tracer.get(id(x))) is None:
+                return x
+            return _embedded.bind(array=ByIdentity(known.array), dtype=known.dtype)
 
-        return programs.run_loop(model.with_constants(constant), *args)
+        rows = state.history.shape[0] * state.history.shape[1]
+        return programs.run_loop(model.with_constants(constant, rows), search, state, *controls)
 
     return program.like(run_baked).jitted.lower(*shapes).compile()
 

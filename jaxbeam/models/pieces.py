@@ -29,26 +29,13 @@ class Pieces(NamedTuple):
     width: int
     used: Array | None
 
-    def fold(self, step: Callable[[Piece, Carry], Carry], carry: Carry, hurry: bool = False) -> Carry:
-        """Calls `step` on each piece in turn.
-
-        With `hurry`, a long sequence goes in larger pieces first, and `step` is compiled twice.
-        """
-        size = max(_LEAST_ROWS // min(self.batch, 2), self.width // 16)
+    def fold(self, step: Callable[[Piece, Carry], Carry], carry: Carry) -> Carry:
+        """Calls `step` on each piece in turn."""
+        size = max(16, _LEAST_ROWS >> (self.batch.bit_length() - 1), self.width // 8)
         if self.used is None or size >= self.width or self.width % size:
             return step(Piece(0, self.width), carry)
-
-        def go(size: int, least: int, state: tuple[Array, Carry]) -> tuple[Array, Carry]:
-            return lax.while_loop(
-                lambda state: state[0] + least <= self.used,
-                lambda state: (state[0] + size, step(Piece(state[0], size), state[1])),
-                state,
-            )
-
-        state = (jnp.int32(0), carry)
-        if hurry and self.batch * size < 4 * _LEAST_ROWS and 8 * size <= self.width:
-            state = go(4 * size, 3 * size + 1, state)
-        return go(size, 1, state)[1]
+        count = (self.used + size - 1) // size
+        return lax.fori_loop(0, count, lambda index, x: step(Piece(index * size, size), x), carry)
 
     def map(self, fn: Callable[[Piece], Array], features: int) -> Array:
         """Returns [B, width, features], of which `fn` gives each piece. Unused ones are zero."""

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxbeam.cache import attention
 
 _FEW_ROWS = 32
+_MOST_ROWS_IN_TERMS = 32  # With more, arithmetic sets the pace, and packed float32 is faster.
 
 
 def project(x: Array, weights: Mapping[str, Array]) -> Array:
@@ -58,19 +59,21 @@ def select_outputs(head: Mapping[str, Any], ids: Array) -> dict[str, Any]:
     return {name: x if name == "channels" else select(name, x) for name, x in head.items()}
 
 
-def baked(params: Any, constant: Callable[[Array], Array]) -> Any:
+def baked(params: Any, constant: Callable[..., Array], rows: int) -> Any:
     """Returns `params` with `constant` applied to each matrix of a product, and marked "baked"."""
     if not isinstance(params, Mapping):
         return params
+    if "exact" in params and rows > _MOST_ROWS_IN_TERMS:
+        return {**params, "exact": constant(params["exact"], jnp.float32)}
     if matrices := params.keys() & {"kernel", "exact", "by_output"}:
         return {**params, "baked": None} | {name: constant(params[name]) for name in matrices}
-    return {name: baked(x, constant) for name, x in params.items()}
+    return {name: baked(x, constant, rows) for name, x in params.items()}
 
 
 @jax.custom_jvp
 def _exact_product(rows: Array, by_output: Array) -> Array:
     """Splits each row into two bfloat16 terms, which keep 16 bits of it, and multiplies once."""
-    if by_output.dtype != jnp.bfloat16:  # The caller has widened the weights, as for training.
+    if by_output.dtype != jnp.bfloat16:  # They were widened, for many rows or for training.
         return attention.product("ri,oi->ro", rows, by_output)
     high = lax.reduce_precision(rows, exponent_bits=8, mantissa_bits=7)
     terms = attention.product("ri,oi->ro", jnp.concatenate([high, rows - high]), by_output)

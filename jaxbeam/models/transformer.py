@@ -77,7 +77,7 @@ class Transformer(Model):
             return where(last >= 0, hidden, carry[0]), cache
 
         hidden = jnp.zeros((len(prompt.ids), 1, self.arch.d_model), jnp.float32)
-        hidden, cache = self._pieces(prompt).fold(read, (hidden, cache), hurry=True)
+        hidden, cache = self._pieces(prompt).fold(read, (hidden, cache))
         output = Output(self._logits(hidden)) if self.traits.predicts else None
         return output, cache.replace(past=cache.past.truncate(prompt.lengths))
 
@@ -90,8 +90,8 @@ class Transformer(Model):
         traits = dataclasses.replace(self.traits, bake_weights=False)
         return self.replace(params=self.params | {"head": head}, shortlist=ids, traits=traits)
 
-    def with_constants(self, constant: Callable[[Array], Array]) -> Model:
-        in_loop = {name: baked(self.params[name], constant) for name in ("decoder", "head")}
+    def with_constants(self, constant: Callable[..., Array], rows: int) -> Model:
+        in_loop = {name: baked(self.params[name], constant, rows) for name in ("decoder", "head")}
         return self.replace(params=self.params | in_loop)
 
     def __repr__(self) -> str:
