@@ -122,7 +122,9 @@ def add_bleu(arguments, runs):
     decode = tokenizer("t5").decode
     for run in runs.values():
         texts = list(map(decode, run["tokens"]))
-        run["bleu"] = sacrebleu.corpus_bleu(texts, [lines(arguments.references, range(len(texts)))]).score
+        run["bleu"] = sacrebleu.corpus_bleu(
+            texts, [lines(arguments.references, range(len(texts)))]
+        ).score
 
 
 def compare(arguments, name, folder, versions):

@@ -17,7 +17,7 @@ from jaxbeam.engine.call import Call
 from jaxbeam.processors.bans import MinLength, Shortlist, right_aligned
 from jaxbeam.processors.base import Processor, Stateless
 from jaxbeam.processors.prefix import Prefix
-from jaxbeam.search.state import Search
+from jaxbeam.search.state import LEAST_STOPS, Search
 from jaxbeam.search.strategy import Strategy
 
 Arguments = Mapping[str, Any]
@@ -44,7 +44,7 @@ def make_call(given: Arguments, strategy: Strategy, last: Processor | None = Non
 
     eos_ids = read_eos_ids(traits.eos_id if given["eos_id"] is None else given["eos_id"])
     listed = () if given["stop_sequences"] is None else given["stop_sequences"]
-    stops = checks.rounded(right_aligned("stop_sequences", listed), (8, 8), left=True)
+    stops = checks.rounded(right_aligned("stop_sequences", listed), LEAST_STOPS, left=True)
     minimum = checks.integers("min_new_tokens", given["min_new_tokens"])
     shortlist, prefix = _shortlist(given["shortlist"]), _prefix(given)
     _check_lengths(bounds, minimum, limit, prefix)

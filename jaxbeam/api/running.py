@@ -47,7 +47,7 @@ class SearchFunction(Protocol[Params]):
 def entry_point(
     reader: Callable[[Arguments], Call],
 ) -> Callable[[Callable[Params, Result]], SearchFunction[Params]]:
-    """Adds `.stream`, `.prepare` and `.read` to a function whose arguments `reader` turns into a call."""
+    """Adds `.stream`, `.prepare` and `.read` to a function. `reader` reads its arguments."""
 
     def decorate(function: Any) -> Any:
         signature = inspect.signature(function)

@@ -142,7 +142,9 @@ class PagedCache(Pages):
             return (*layers[:layer], stored, *layers[layer + 1 :])
 
         keys, values = attention.with_nan_in_keys(keys, values)
-        cache = self.replace(keys=write(self.keys, keys, slice(None), slot), values=write(self.values, values, slot))
+        cache = self.replace(
+            keys=write(self.keys, keys, slice(None), slot), values=write(self.values, values, slot)
+        )
         # An overflow must not pass for a result.
         overflow = (claim.slots == FREE) & (self.lengths >= 0)[:, None]
         output = cache.read(layer, queries, claim.visible, bias)

@@ -92,13 +92,15 @@ class Pages(CacheNode):
             pool._by_page(),
             other.replace(owner=owner)._by_page(),
         )
-        return pool.replace(lengths=pool.lengths.at[places].set(other.lengths, mode="drop"), **written)
+        return pool.replace(
+            lengths=pool.lengths.at[places].set(other.lengths, mode="drop"), **written
+        )
 
     def _free_pages(self) -> Array:
         return count(self.owner == FREE)
 
     def _block_size(self) -> int:
-        """Returns how many pages are attended at once: about one per example, and a divisor of N."""
+        """Returns how many pages to attend at once: about one per example, and a divisor of N."""
         pages = len(self.owner)
         most = min(max(len(self.lengths), pages // 16), _MOST_PAGES_AT_ONCE)
         return max(size for size in range(1, most + 1) if pages % size == 0)
@@ -106,10 +108,14 @@ class Pages(CacheNode):
     def _resized(self, pages: int) -> Self:
         """Cuts the pool to this many pages, or adds free ones."""
         resized = self.replace(**jax.tree.map(lambda x: resize(x, pages, axis=0), self._by_page()))
-        return resized.replace(owner=jnp.where(arange(pages) < len(self.owner), resized.owner, FREE))
+        return resized.replace(
+            owner=jnp.where(arange(pages) < len(self.owner), resized.owner, FREE)
+        )
 
     def _by_page(self) -> dict[str, Array]:
-        return {name: getattr(self, name) for name in ("keys", "values", "owner", "owned", "positions")}
+        return {
+            name: getattr(self, name) for name in ("keys", "values", "owner", "owned", "positions")
+        }
 
 
 @functools.partial(jax.jit, static_argnames=("batch", "size"))
@@ -138,7 +144,9 @@ def _attend(
 
         def by_owner(x: Array, otherwise: float) -> Array:
             """Spreads [n, G, Q] to [B, n, G, Q]. A product would spread NaN too."""
-            return jnp.where((owner[None] == arange(batch)[:, None])[..., None, None], x[None], otherwise)
+            return jnp.where(
+                (owner[None] == arange(batch)[:, None])[..., None, None], x[None], otherwise
+            )
 
         (peak, total, mixed), owner = sums, cut(owners)
         scores = product("ngqd,ngds->ngqs", of_owners(by_group), cut(keys))

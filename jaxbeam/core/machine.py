@@ -15,7 +15,9 @@ def memory_bytes() -> int:
         return limit
     if not hasattr(os, "sysconf"):
         return _ASSUMED_MEMORY
-    limits = map(_system_file, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+    limits = map(
+        _system_file, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+    )
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min([physical, *(int(x) for x in limits if x.strip().isdigit())])
 

@@ -44,7 +44,9 @@ _embedded = core.Primitive("embedded")
 _embedded.def_abstract_eval(lambda *, array, dtype: jax.core.ShapedArray(array.value.shape, dtype))
 mlir.register_lowering(
     _embedded,
-    lambda _, *, array, dtype: [mlir.ir_constant(np.asarray(array.value).astype(dtype, copy=False))],
+    lambda _, *, array, dtype: [
+        mlir.ir_constant(np.asarray(array.value).astype(dtype, copy=False))
+    ],
     cacheable=False,
 )
 
@@ -151,10 +153,14 @@ def _bytes(weights: _Weights) -> int:
 def _would_gain(weights: _Weights, rows: int) -> bool:
     if not (machine.packs_constants() and _LEAST_BYTES <= _bytes(weights) <= _budget()):
         return False
-    return rows > 1 or any(x.dtype != np.float32 for x in weights.values())  # That needs no packing.
+    return rows > 1 or any(
+        x.dtype != np.float32 for x in weights.values()
+    )  # That needs no packing.
 
 
-def _bake(loop: _Loop, program: Program, inputs: Any, weights: _Weights, is_asked_for: bool) -> None:
+def _bake(
+    loop: _Loop, program: Program, inputs: Any, weights: _Weights, is_asked_for: bool
+) -> None:
     compile_loop = functools.partial(_compile, program, jax.tree.map(_like, inputs), weights)
     with _lock:
         _make_room(loop.size, is_asked_for)

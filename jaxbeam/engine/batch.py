@@ -61,6 +61,7 @@ class Batch:
         self._owners, self._rows = np.zeros((2, 0), int)  # a job's name and its row, by place
         self._jobs: dict[int, Job] = {}
         self._has_queued = self._is_ending = False
+        self._most_running = self._capacity  # Fewer while memory is short.
         self._runner = Runner(self._model, self._traces, first.call.is_ahead)
 
     @property
@@ -98,22 +99,26 @@ class Batch:
             if size > group:
                 self._resize(size)
                 self._has_queued = True
-                if self._state.cache.can_grow() and not self._model.traits.paged:
+                if self._state.cache.can_grow() and not self._is_paged:
                     self._change(programs.grow)  # Some example will need it: skip a compile.
             return examples
 
-        waiting, size = _count(self._waiting(queue, self._capacity)), len(self._owners)
-        if self._running + waiting > size and size < self._capacity:
+        waiting = _count(self._waiting(queue, self._most_running))
+        size, allowed = len(self._owners), self._most_running - self._running
+        if self._running + waiting > size and size < self._most_running:
             wanted = max(2 * size, self._places.for_examples(self._running + waiting))
             self._resize(min(wanted, self._capacity))
         vacant, group = np.flatnonzero(self._owners == _VACANT), self._group
-        if len(vacant) < min(group, waiting):
+        if len(vacant) < min(group, waiting) or allowed <= 0:
             return []
-        examples = self._waiting(queue, group)
+        examples = self._waiting(queue, min(group, allowed))
         places = np.full(group, len(self._owners), np.int32)  # Rows of padding go nowhere.
         places[: _count(examples)] = vacant[: _count(examples)]
         started = self._start(examples, group)
-        while not self._call(programs.has_room_for, self._state.cache, started.cache):
+        while self._is_paged and not self._call(programs.has_room_for, self._state.cache, started.cache):
+            if self._running and self._is_short_of_memory():
+                self._most_running = self._running
+                return []
             self._change(programs.grow)
         self._change(programs.insert, places, started)
         self._seat(examples, places)
@@ -147,7 +152,8 @@ class Batch:
         listens = any(job.call.callback for job in self._jobs.values())
         if listens:
             self._tell_callbacks(errors)  # of a step that `start` has taken
-        pause_at = len(self._owners) - self._group if is_awaited else fewer * (not self._is_pinned)
+        until_refill = min(len(self._owners) - self._group, self._most_running - 1)
+        pause_at = until_refill if is_awaited else fewer * (not self._is_pinned)
         pause = (1, 1) if streams or listens else (NO_PAUSE, pause_at + 1)
         done, is_full, settled = self._ahead or self._run(*pause, streams)
         # A stream's next step is on its way while the host reads this one. If the batch is done or
@@ -155,10 +161,16 @@ class Batch:
         self._ahead = self._run(*pause, streams) if self._may_run_ahead(streams) else None
         if streams:
             self._settle(settled)
-        if np.asarray(is_full):
-            self._change(programs.grow)
         done = self._tell_callbacks(errors) if listens else np.asarray(done)
-        return self._collect(done, streams) if (done & (self._owners != _VACANT)).any() else []
+        ended = self._collect(done, streams) if (done & (self._owners != _VACANT)).any() else []
+        self._most_running = min(self._most_running + bool(ended), self._capacity)
+        if np.asarray(is_full):
+            self._make_room()
+        return ended
+
+    @property
+    def _is_paged(self) -> bool:
+        return self._model.traits.paged
 
     @property
     def _running(self) -> int:
@@ -228,6 +240,26 @@ class Batch:
         self._owners, self._rows = self._owners[places], self._rows[places]
         self._owners[len(kept) :] = _VACANT
 
+    def _is_short_of_memory(self) -> bool:
+        size = sum(x.nbytes for x in jax.tree.leaves(self._state.cache))
+        return 2 * size > sizing.most_cache_bytes()
+
+    def _make_room(self) -> None:
+        """Grows the cache, or sends the example that has come least far back to the queue."""
+        may_set_aside = self._is_paged and self._running > 1 and not self._is_pinned
+        if not (may_set_aside and self._is_short_of_memory()):
+            return self._change(programs.grow)
+        place = np.where(self._owners == _VACANT, NO_PAUSE, self._state.step).argmin()
+        job = self._jobs[self._owners[place]]
+        job.waiting = np.insert(job.waiting, 0, self._rows[place])
+        self._vacate(job, place)
+        self._most_running, self._ahead = self._running, None
+
+    def _vacate(self, job: Job, places: Any) -> None:
+        self._owners[places] = _VACANT
+        if job.name not in self._owners:
+            del self._jobs[job.name]
+
     def _change(self, program: Compiled[State], *args: Any) -> None:
         """Rearranges the state. The next step's report will cover one that has run ahead."""
         self._state, self._ahead = self._call(program, self._state, *args), None
@@ -282,9 +314,7 @@ class Batch:
             ended.append(
                 (job, self._rows[places], jax.tree.map(lambda x, at=places: x[at], result))
             )
-            self._owners[places] = _VACANT
-            if job.name not in self._owners:
-                del self._jobs[job.name]
+            self._vacate(job, places)
         return ended
 
     def _by_job(self, chosen: np.ndarray) -> Iterator[tuple[Job, np.ndarray]]:

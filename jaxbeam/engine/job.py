@@ -1,5 +1,6 @@
 """A call while the scheduler has it: how its examples may be batched, and which still wait."""
 
+import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
@@ -41,6 +42,8 @@ class Job:
     def __init__(self, name: int, call: Call, is_shared: bool, min_output: int = 0) -> None:
         self.name, self.call, self.is_shared, self._min_output = name, call, is_shared, min_output
         self.outcome, self.traces = Outcome(call), Traces()
+        if call.loop == "lax" and call.model.with_pages(1).traits.paged:
+            call = dataclasses.replace(call, search=sizing.with_room_for_stops(call.search, call.batch))
         (self._model, search, request), self.mesh = on_automatic_mesh((call.model, *call.split()))
         self.is_exact = call.loop == "python" or not is_local(request)
         # Copied, because the caller may go on to change its arrays.

@@ -182,7 +182,14 @@ class Scheduler:
             self._batches.pop(batch, None)
         for job in jobs:
             if job.name in self._jobs:
+                self._wait_again(job)
                 self._publish(job)
+
+    def _wait_again(self, job: Job) -> None:
+        """Puts a job first in its queue if one of its examples has been set aside."""
+        queue = self._queues.get(job.queued_as, {})
+        if len(job.waiting) and job.name not in queue:
+            self._queues[job.queued_as] = {job.name: job} | queue
 
     def _publish(self, job: Job) -> None:
         name, outcome = job.name, job.outcome

@@ -3,8 +3,10 @@
 import jax
 import numpy as np
 
+from jaxbeam.core import machine
+from jaxbeam.core.arrays import NO_TOKEN
 from jaxbeam.core.model import Model, Traits
-from jaxbeam.search.state import Sizes
+from jaxbeam.search.state import LEAST_STOPS, Search, Sizes
 from jaxbeam.search.strategy import Strategy
 
 # Enough rows to keep the matrix units busy. With more prompt tokens than this, attention takes most
@@ -29,6 +31,18 @@ def round_sizes(sizes: Sizes, traits: Traits) -> Sizes:
     source = round_length(sizes.source) if traits.pads_source else sizes.source
     output = round_length(sizes.output)
     return Sizes(prompt, source, output, min(prompt + output, context))
+
+
+def most_cache_bytes() -> int:
+    """Returns how large a batch's pool may grow before its examples must take turns."""
+    return machine.memory_bytes() // 4
+
+
+def with_room_for_stops(search: Search, batch: int) -> Search:
+    """Gives a small search a blank table of stop sequences, and so the program of one with some."""
+    if search.stop_sequences.size or batch * search.strategy.num_beams > _FEW_ROWS:
+        return search
+    return search.replace(stop_sequences=np.full(LEAST_STOPS, NO_TOKEN, np.int32))
 
 
 def suits_pages(strategy: Strategy) -> bool:

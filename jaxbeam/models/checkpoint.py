@@ -67,7 +67,10 @@ class Checkpoint:
     def num_weights(self) -> int:
         """Counts the numbers in all tensors, without reading them."""
         files = {file: self._open(file) for file in set(self.tensors.values())}
-        return sum(math.prod(files[file].get_slice(name).get_shape()) for name, file in self.tensors.items())
+        return sum(
+            math.prod(files[file].get_slice(name).get_shape())
+            for name, file in self.tensors.items()
+        )
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         """Reads one tensor. The file is opened anew, so that no more of it stays in memory."""

@@ -19,7 +19,11 @@ class Piece(NamedTuple):
 
     def of(self, x: Array, axis: int = 1) -> Array:
         """Returns this part of `x`."""
-        return x if self.size == x.shape[axis] else lax.dynamic_slice_in_dim(x, self.start, self.size, axis)
+        return (
+            x
+            if self.size == x.shape[axis]
+            else lax.dynamic_slice_in_dim(x, self.start, self.size, axis)
+        )
 
 
 class Pieces(NamedTuple):

@@ -82,7 +82,9 @@ class Transformer(Model):
         return output, cache.replace(past=cache.past.truncate(prompt.lengths))
 
     def with_pages(self, num_beams: int) -> Model:
-        return self.replace(paged_beams=num_beams, traits=dataclasses.replace(self.traits, paged=True))
+        return self.replace(
+            paged_beams=num_beams, traits=dataclasses.replace(self.traits, paged=True)
+        )
 
     def with_shortlist(self, ids: Array) -> Model:
         head = select_outputs(self.params["head"], ids)

@@ -43,7 +43,9 @@ class Weights:
         if self._keeps_narrow([stored]):
             self._tables[name] = jax.device_put(_joined([stored], jnp.bfloat16))
             return self._tables[name]
-        return jax.device_put(_joined([stored], jnp.float32 if self._dtype == "float32" else jnp.bfloat16))
+        return jax.device_put(
+            _joined([stored], jnp.float32 if self._dtype == "float32" else jnp.bfloat16)
+        )
 
     def dense(
         self,
@@ -103,7 +105,9 @@ class Weights:
     def _keeps_narrow(self, matrices: Sequence[np.ndarray]) -> bool:
         """Says whether to hold these in bfloat16, which must then lose nothing of them."""
         pieces = (x for matrix in matrices if matrix.dtype != jnp.bfloat16 for x in _pieces(matrix))
-        return self._narrows and not any((x.astype(np.float32).view(np.uint32) << 16).any() for x in pieces)
+        return self._narrows and not any(
+            (x.astype(np.float32).view(np.uint32) << 16).any() for x in pieces
+        )
 
     def _kernel(self, pieces: Iterable[np.ndarray], shape: tuple[int, ...]) -> dict[str, Any]:
         """Builds a matrix of `shape` [inputs, outputs] from its outputs, for `project`."""

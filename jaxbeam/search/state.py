@@ -16,6 +16,9 @@ from jaxbeam.core.result import SearchTree, Status
 from jaxbeam.processors.base import Context, Processor, Tracker
 from jaxbeam.search.strategy import Beams, Strategy
 
+LEAST_STOPS = (8, 8)
+"""A table of stop sequences has room for this many, of this length, if it has any."""
+
 
 @jax.tree_util.register_static
 class Sizes(NamedTuple):

@@ -32,7 +32,9 @@ LOADING = {
         "float32",
         "The last two are approximate. On a CPU they can be slower than float32 before JAX 0.12.",
     ),
-    "bake_weights": Setting(bool, None, "Compile the weights in at once, or never. By default, once that repays."),
+    "bake_weights": Setting(
+        bool, None, "Compile the weights in at once, or never. By default, once that repays."
+    ),
     "fuse": Setting(str, None, "A second checkpoint with the same vocabulary, to decode with."),
     "fuse_weight": Setting(
         float, 0.5, "Its share of the log-probabilities; the model has the rest."
