@@ -4,6 +4,7 @@ Each measurement is a process of its own, and only one runs at a time.
 """
 
 import argparse
+import functools
 import json
 import os
 import pathlib
@@ -14,6 +15,7 @@ import sys
 import tempfile
 from importlib import metadata
 
+import huggingface_hub.constants
 import numpy as np
 
 from benchmarks import report, workloads
@@ -40,14 +42,17 @@ def systems(dtype):
 
 def parse_arguments():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    add, names = parser.add_argument, [*workloads.TEXT, *workloads.GPT2, "search alone"]
+    add, names = (
+        parser.add_argument,
+        [*workloads.TEXT, *workloads.GPT2, "cold start", "search alone"],
+    )
     add(
         "--peers-python",
         default=sys.executable,
         help="a Python with ctranslate2, transformers and torch",
     )
     add("--random-weights", action="store_true", help="real shapes, random values and no network")
-    add("--sources", type=pathlib.Path, help="148 English sentences or more; else random ids")
+    add("--sources", type=pathlib.Path, help="172 English sentences or more; else random ids")
     add("--references", type=pathlib.Path, help="their German translations, for BLEU")
     add("--workloads", nargs="+", choices=names, default=names)
     add("--systems", nargs="+", choices=list(systems(None)), default=list(systems(None)))
@@ -59,7 +64,8 @@ def parse_arguments():
 
 
 def work(arguments, module, job):
-    python = arguments.peers_python if module == "peers" else sys.executable
+    is_peer = module == "peers" or job["system"] == "ctranslate2_script"
+    python = arguments.peers_python if is_peer else sys.executable
     done = subprocess.run(
         [python, "-m", f"benchmarks.{module}"],
         input=json.dumps(job),
@@ -127,19 +133,55 @@ def add_bleu(arguments, runs):
         ).score
 
 
+def saved_weights(arguments, kind, folder, versions):
+    """Returns the folder that holds a model in both formats, after making it if need be."""
+    if not os.path.exists(folder := f"{folder}/{kind}"):
+        name = None if arguments.random_weights else CHECKPOINTS[kind]
+        job = {"system": "prepare", "kind": kind, "name": name, "folder": folder}
+        versions |= work(arguments, "peers", job)["versions"]
+    return folder
+
+
+def cold_start(arguments, folder, versions):
+    """Returns the rows of a table of what new processes wait for."""
+    from jaxbeam.models.checkpoint import Checkpoint
+
+    texts = [workloads.TASK_PREFIX + line for line in lines(arguments.sources, range(172))]
+    first, second = work(arguments, "cold", {"system": "varied_requests", "texts": texts[148:]})[
+        "passes"
+    ]
+    chat = work(arguments, "cold", {"system": "chat_turns"})
+
+    pathlib.Path(folder, "corpus.txt").write_text("\n".join(texts[:128]), encoding="utf-8")
+    command = functools.partial(
+        subprocess.run,
+        [sys.executable, "-m", "jaxbeam", "--input", f"{folder}/corpus.txt"],
+        env=os.environ | {"XDG_CACHE_HOME": folder, "HF_HOME": huggingface_hub.constants.HF_HOME},
+        capture_output=True,
+        check=True,
+    )
+    _, again, at_first = workloads.measure(command, arguments.repeats)
+    script = {
+        "system": "ctranslate2_script",
+        "folder": saved_weights(arguments, "t5", folder, versions),
+        "tokenizer": str(Checkpoint(CHECKPOINTS["t5"]).path("tokenizer.json")),
+        "texts": texts[:128],
+    }
+    theirs = workloads.measure(lambda: work(arguments, "cold", script), arguments.repeats)[1]
+    return [
+        ["24 varied requests, beyond a second pass", f"{first - second:.1f} s"],
+        ["five turns of a chat", ", ".join(f"{x:.1f}" for x in chat["seconds"]) + " s"],
+        ["programs that each turn waits for", ", ".join(map(str, chat["waits"]))],
+        ["the command on the corpus, first run", f"{at_first:.1f} s"],
+        ["the same, later runs", f"{again:.1f} s"],
+        ["a CTranslate2 script on the corpus", f"{theirs:.1f} s"],
+    ]
+
+
 def compare(arguments, name, folder, versions):
     job = inputs(arguments, name)
     texts = job.pop("texts", None)
-    job["folder"] = f"{folder}/{job['kind']}"
-    if not os.path.exists(job["folder"]):
-        source = None if arguments.random_weights else CHECKPOINTS[job["kind"]]
-        prepare = {
-            "system": "prepare",
-            "kind": job["kind"],
-            "name": source,
-            "folder": job["folder"],
-        }
-        versions |= work(arguments, "peers", prepare)["versions"]
+    job["folder"] = saved_weights(arguments, job["kind"], folder, versions)
     runs = {}
     for system in arguments.systems:
         module, settings = systems(arguments.dtype)[system]
@@ -165,13 +207,18 @@ def main():
         results = {
             name: compare(arguments, name, folder, versions)
             for name in arguments.workloads
-            if name != "search alone"
+            if name not in ("cold start", "search alone")
         }
+        has_text = arguments.sources and not arguments.random_weights
+        is_timed = has_text and "cold start" in arguments.workloads
+        waits = cold_start(arguments, folder, versions) if is_timed else []
     if arguments.json:
         arguments.json.write_text(json.dumps(results))
     print(f"{os.cpu_count()} cores, {platform.machine()}; {versions}\n")
     if results:
         report.print_tables(results)
+    if waits:
+        report.print_table(["Cold start", ""], waits)
     if arguments.chart:
         report.draw(results, arguments.chart)
     if "search alone" in arguments.workloads:

@@ -11,6 +11,7 @@ import pytest
 
 import jaxbeam as jb
 from jaxbeam import processors, rules
+from jaxbeam.core import nucleus
 from jaxbeam.engine import batch, sizing
 from jaxbeam.search import loop
 from tests import kinds, tiny
@@ -36,18 +37,35 @@ def shapes(pattern, text):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "t5"])
-def test_the_loop_never_copies_tiles_or_gathers_keys(tiny_model, name):
+@pytest.mark.parametrize("paged", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_the_loop_never_copies_tiles_or_gathers_keys(tiny_model, name, paged):
+    model = tiny_model(name).with_pages(5) if paged else tiny_model(name)
     state, text = loop_program(
-        jb.beam_search.read(tiny_model(name), tiny.PROMPTS, num_beams=5, max_new_tokens=100)
+        jb.beam_search.read(model, tiny.PROMPTS, num_beams=5, max_new_tokens=100)
     )
-    stored = [
-        *state.cache.value.past.keys,
-        *(source.keys for source in state.cache.value.source.layers),
-    ]
-    assert all(len(x.shape) == 4 and x.shape[0] == len(tiny.PROMPTS) for x in stored)
+    cache = state.cache.value
+    rows = {len(x) for x in jax.tree.leaves(cache) if x.ndim == 4}
+    assert rows <= ({len(tiny.PROMPTS), len(cache.past.keys[0])} if paged else {len(tiny.PROMPTS)})
     moved = shapes(r"= f32\[([\d,]+)\]\S* (?:copy|gather)\(", text)
     assert moved
-    assert sorted(state.cache.value.past.keys[0].shape) not in moved
+    assert sorted(cache.past.keys[0].shape) not in moved
+
+
+def test_top_p_passes_over_the_vocabulary_a_few_times(monkeypatch):
+    passes, while_loop = [], nucleus.while_loop
+
+    def counting(keep_going, body, *args, **keywords):
+        def counted(carry):
+            jax.debug.callback(lambda: passes.append(1))
+            return body(carry)
+
+        return while_loop(keep_going, counted, *args, **keywords)
+
+    monkeypatch.setattr(nucleus, "while_loop", counting)
+    scores = 3 * np.random.default_rng(0).normal(size=(1, 4, VOCAB + 1)).astype(np.float32)
+    nucleus.outside_nucleus(scores, np.full((1, 1, 1), 0.9, np.float32))
+    jax.effects_barrier()
+    assert 0 < len(passes) <= 10
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from jaxbeam.api.searches import beam_search
 from jaxbeam.core import checks
 from jaxbeam.core.model import Model, checked_model
 from jaxbeam.core.result import Result
+from jaxbeam.engine.call import Call
 from jaxbeam.engine.compilation import is_transformed
 from jaxbeam.engine.scheduler import Scheduler
 
@@ -88,13 +89,22 @@ class Engine:
         Returns:
             The request's name, which no other request of this engine gets.
         """
-        if is_transformed():
-            raise ValueError("An Engine works only outside jit.")
-        keywords: dict[str, Any] = {**self._defaults, **settings, "prompt": prompt}
-        call = self._search.read(self._model, **_as_batch(keywords))
-        if call.batch != 1:
-            raise ValueError(f"add takes one example, got {call.batch} prompts. Add each in turn.")
-        return self._scheduler.submit(call, is_shared=True, min_output=self._usual_limit)
+        return self._submit(self._scheduler, self._read(prompt, settings))
+
+    def prepare(self, prompts: Sequence[Sequence[int]], **settings: Unpack[AnyKeywords]) -> None:
+        """Compiles what as many requests like these will need, baked weights too. Returns None.
+
+        It decodes them apart from all others: arriving together, one per step, and the first alone.
+        """
+        calls = [self._read(prompt, settings).rehearsal() for prompt in prompts]
+        for arrivals in [calls], [[call] for call in calls], [calls[:1]]:
+            scheduler = Scheduler(streams=True)
+            for group in arrivals:
+                for call in group:
+                    self._submit(scheduler, call)
+                scheduler.step()
+            while len(scheduler):
+                scheduler.step()
 
     def step(self) -> list[EngineUpdate]:
         """Starts the requests that there is room for, and takes one step of all that run.
@@ -114,6 +124,18 @@ class Engine:
     def __len__(self) -> int:
         """Returns how many requests have not had their last update, nor been cancelled."""
         return len(self._scheduler)
+
+    def _read(self, prompt: Sequence[int] | ArrayLike, settings: AnyKeywords) -> Call:
+        if is_transformed():
+            raise ValueError("An Engine works only outside jit.")
+        keywords: dict[str, Any] = {**self._defaults, **settings, "prompt": prompt}
+        call = self._search.read(self._model, **_as_batch(keywords))
+        if call.batch != 1:
+            raise ValueError(f"add takes one example, got {call.batch} prompts. Add each in turn.")
+        return call
+
+    def _submit(self, scheduler: Scheduler, call: Call) -> int:
+        return scheduler.submit(call, is_shared=True, min_output=self._usual_limit)
 
 
 def _as_batch(keywords: dict[str, Any]) -> dict[str, Any]:

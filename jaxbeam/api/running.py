@@ -72,7 +72,7 @@ def entry_point(
 
             It does so by running the search, without its callback.
             """
-            run(dataclasses.replace(read(*args, **kwargs), callback=None, is_ahead=True))
+            run(read(*args, **kwargs).rehearsal())
 
         prepare.__signature__ = signature.replace(return_annotation=None)  # type: ignore[attr-defined]
         stream.__signature__ = signature.replace(return_annotation=Iterator[Update])  # type: ignore[attr-defined]

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
 from jaxbeam.core import checks, topk
 from jaxbeam.core.functions import as_pytree
+from jaxbeam.core.nucleus import outside_nucleus
 from jaxbeam.core.pytree import PyTree, static
 from jaxbeam.search.selectors import NEG_INF
 
@@ -58,5 +58,8 @@ class _TopK(PyTree):
 
 
 def _top_p(p: Array, logits: Array) -> Array:
-    weights = jax.nn.softmax(jnp.asarray(logits, jnp.float32))
-    return jnp.where((weights < topk.nucleus_threshold(weights, p)) & (p < 1), NEG_INF, logits)
+    rows = jnp.asarray(logits, jnp.float32).reshape(-1, 1, logits.shape[-1])
+    outside = outside_nucleus(rows, jnp.broadcast_to(p, (*logits.shape[:-1], 1)).reshape(-1, 1, 1))
+    # axlearn keeps all the tokens that tie with the last one needed.
+    threshold = jnp.where(outside, jnp.inf, rows).min(-1, keepdims=True)
+    return jnp.where((rows < threshold).reshape(logits.shape) & (p < 1), NEG_INF, logits)

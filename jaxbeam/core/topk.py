@@ -103,22 +103,6 @@ def draw_k(
     return _rank_blocks(noisy, beams, columns, k)
 
 
-def nucleus_threshold(weights: Array, p: Array) -> Array:
-    """Returns the highest t [..., 1] such that `weights` >= t make up a share p of their row.
-
-    Weights lie in [0, 1]. Such floats are ordered like their bits, which are found one by one.
-    """
-    wanted = p * weights.sum(-1, keepdims=True)
-
-    def try_bit(bits: Array, bit: Array) -> tuple[Array, None]:
-        trial = lax.bitcast_convert_type(bits | bit, jnp.float32)
-        mass = jnp.where(weights >= trial, weights, 0).sum(-1, keepdims=True)
-        return jnp.where(mass >= wanted, bits | bit, bits), None
-
-    bits, _ = lax.scan(try_bit, jnp.zeros_like(wanted, jnp.int32), 1 << (29 - arange(30)))
-    return lax.bitcast_convert_type(bits, jnp.float32)
-
-
 def _block_size(scores: Scores, most: int) -> int:
     return min(most, scores.values.shape[-1])
 

@@ -1,7 +1,7 @@
 """Compiles weights into the loop. XLA's CPU back end then packs them once, not in every step.
 
 That takes seconds, and copies of the weights. So by default a loop first runs with its weights as
-arguments, and is baked in the background once it is in steady use.
+arguments, and is baked in the background once it has run for about as long as that would take.
 """
 
 import concurrent.futures
@@ -28,9 +28,9 @@ from jaxbeam.engine.sharding import is_local
 from jaxbeam.engine.tracing import ByIdentity, Traces
 from jaxbeam.search.state import Search, State
 
-# A loop is in steady use after this many steps in one batch, or when a later batch comes back to
-# it after an eighth of them. A script that decodes one short text never bakes.
-_STEADY_STEPS = 256
+# Baking takes about as long as packing the weights in this many steps, whatever their size.
+_STEADY_STEPS = 320
+_STEPS_BETWEEN_LOOKS = 64  # for the baked program, while the plain one runs
 _LEAST_BYTES, _MOST_BYTES = 2**24, 2**30  # of one loop's weights; and of all baked loops' together
 _MOST_LOOPS, _MOST_LOOPS_ASKED_FOR = 4, 8
 
@@ -40,13 +40,14 @@ _background = concurrent.futures.ThreadPoolExecutor(1, "jaxbeam-baking")
 
 # Recent JAX turns the large constants of a trace back into arguments, unless a global setting says
 # otherwise. It leaves those alone that a primitive makes while it is lowered.
+# JAX's caches keep its parameters, so `array` is a weak reference, in a `ByIdentity`.
 _embedded = core.Primitive("embedded")
-_embedded.def_abstract_eval(lambda *, array, dtype: jax.core.ShapedArray(array.value.shape, dtype))
+_embedded.def_abstract_eval(
+    lambda *, array, dtype: jax.core.ShapedArray(array.value().shape, dtype)
+)
 mlir.register_lowering(
     _embedded,
-    lambda _, *, array, dtype: [
-        mlir.ir_constant(np.asarray(array.value).astype(dtype, copy=False))
-    ],
+    lambda _, *, array, dtype: [mlir.ir_constant(np.asarray(array.value(), dtype))],
     cacheable=False,
 )
 
@@ -62,15 +63,11 @@ _Weights = dict[int, _Constant]  # by their index among the model's leaves
 class _Loop:
     """One program of the loop with one set of weights. It is forgotten with either of them."""
 
-    def __init__(self, key: Hashable, parts: list[Any], size: int, first_user: object) -> None:
+    def __init__(self, key: Hashable, parts: list[Any], size: int) -> None:
         self._watches = [weakref.ref(x, lambda _: _loops.pop(key, None)) for x in parts]
-        self.size, self.first_user = size, first_user
-        self.steps, self.steady_steps = 0, _STEADY_STEPS
+        self.size, self.steps, self.steady_steps = size, 0, _STEADY_STEPS
         self.baking: concurrent.futures.Future[None] | None = None
         self.baked: Callable[..., Any] | None = None
-
-    def is_steady(self, user: object) -> bool:
-        return self.steps >= self.steady_steps // (1 if user is self.first_user else 8)
 
     def drop(self) -> None:
         """Lets the baked program go. It must run far longer to be baked again, so none thrash."""
@@ -84,11 +81,11 @@ class Runner:
     Args:
         model: Its `bake_weights` says whether to bake at once, never, or when that repays.
         traces: As for `Compiled`.
-        is_ahead: The caller is preparing for later searches, so bake now whatever would gain.
+        prepares: The caller is preparing for later searches, so bake now whatever would gain.
     """
 
-    def __init__(self, model: Model, traces: Traces, is_ahead: bool) -> None:
-        self._model, self._traces, self._is_ahead, self._user = model, traces, is_ahead, object()
+    def __init__(self, model: Model, traces: Traces, prepares: bool) -> None:
+        self._model, self._traces, self._prepares = model, traces, prepares
         self._may_bake = model.traits.bake_weights is not False and is_local(model)
         self._weights: dict[int, _Weights] = {}  # by the number of rows
 
@@ -106,30 +103,29 @@ class Runner:
             return programs.run(*args, traces=self._traces)
 
         def run(program: Program, *inputs: Any) -> Any:
-            loop = self._find(program, weights)
+            loop, prepares = _find(program, weights), self._prepares and not is_ending
             if loop.baking is None and is_asked_for and not is_ending:
                 _bake(loop, program, inputs, weights, is_asked_for=True)
-            elif loop.baking is None and (self._is_ahead or loop.is_steady(self._user)):
+            elif loop.baking is None and (prepares or loop.steps >= loop.steady_steps):
                 _bake(loop, program, inputs, weights, is_asked_for=False)
-            if (baking := loop.baking) and self._is_ahead:
+            if (baking := loop.baking) and prepares:
                 baking.result()
             if baked := loop.baked:
                 return baked(*inputs)
-            # It comes back now and then, to see whether the baked program is ready.
-            pause[0] = min(pause[0], _STEADY_STEPS // 4)
+            pause[0] = min(pause[0], _STEPS_BETWEEN_LOOKS)
             outputs = program.jitted(*inputs)
             loop.steps += 1 if pause[0] == 1 else int(outputs[-1])  # A stream must not wait.
             return outputs
 
         return programs.run.with_program(run, args, self._traces)
 
-    def _find(self, program: Program, weights: _Weights) -> _Loop:
-        parts = [program, *(x.array for x in weights.values())]
-        key = (tuple(map(id, parts)), _settings())
-        with _lock:
-            loop = _loops.pop(key, None) or _Loop(key, parts, _bytes(weights), self._user)
-            _loops[key] = loop
-        return loop
+
+def _find(program: Program, weights: _Weights) -> _Loop:
+    parts = [program, *(x.array for x in weights.values())]
+    key = (tuple(map(id, parts)), _settings())
+    with _lock:
+        loop = _loops[key] = _loops.pop(key, None) or _Loop(key, parts, _bytes(weights))
+    return loop
 
 
 def _constants_of(model: Model, rows: int) -> _Weights:
@@ -166,8 +162,8 @@ def _bake(
         _make_room(loop.size, is_asked_for)
         if not is_asked_for:
             # The context holds the traces of the caller's functions, which are not called again.
-            task = (_bake_quietly, loop, compile_loop, _settings())
-            loop.baking = _background.submit(contextvars.copy_context().run, *task)
+            task = functools.partial(_bake_quietly, loop, compile_loop, _settings())
+            loop.baking = _background.submit(contextvars.copy_context().run, task)
             return
     loop.baked, loop.baking = compile_loop(), concurrent.futures.Future()
     loop.baking.set_result(None)
@@ -181,7 +177,7 @@ def _compile(program: Program, shapes: Any, weights: _Weights) -> Callable[..., 
         def constant(x: Array, dtype: Any = None) -> Array:
             if (known := by_tracer.get(id(x))) is None:
                 return x
-            return _embedded.bind(array=ByIdentity(known.array), dtype=known.dtype)
+            return _embedded.bind(array=ByIdentity(weakref.ref(known.array)), dtype=known.dtype)
 
         rows = state.history.shape[0] * state.history.shape[1]
         return programs.run_loop(model.with_constants(constant, rows), search, state, *controls)

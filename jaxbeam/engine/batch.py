@@ -37,7 +37,7 @@ class Batch:
         first = next(iter(queue))
         self._model, self._search, self._places = first.model(), first.search, first.places
         self._traces, self._loop, self._mesh = first.traces, first.call.loop, first.mesh
-        self._is_pinned = first.is_pinned
+        self._is_pinned, self._prepares = first.is_pinned, first.call.prepares
 
         # Every place is as wide as the widest example, so much shorter ones get another batch.
         cost = first.costs(first.waiting[0])
@@ -54,7 +54,7 @@ class Batch:
         if first.is_pinned:
             self._capacity = first.call.batch
         places = min(self._capacity, self._places.for_examples(_count(similar)))
-        self._sizes = sizing.widen(_widest(similar), self._model.traits, places)
+        self._sizes = self._places.widen(_widest(similar), self._model.traits, places)
 
         self._state: Any = None
         self._ahead: _Report | None = None
@@ -62,7 +62,7 @@ class Batch:
         self._jobs: dict[int, Job] = {}
         self._has_queued = self._is_ending = False
         self._most_running = self._capacity  # Fewer while memory is short.
-        self._runner = Runner(self._model, self._traces, first.call.is_ahead)
+        self._runner = Runner(self._model, self._traces, self._prepares)
 
     @property
     def jobs(self) -> list[Job]:
@@ -115,7 +115,9 @@ class Batch:
         places = np.full(group, len(self._owners), np.int32)  # Rows of padding go nowhere.
         places[: _count(examples)] = vacant[: _count(examples)]
         started = self._start(examples, group)
-        while self._is_paged and not self._call(programs.has_room_for, self._state.cache, started.cache):
+        while self._is_paged and not self._call(
+            programs.has_room_for, self._state.cache, started.cache
+        ):
             if self._running and self._is_short_of_memory():
                 self._most_running = self._running
                 return []
@@ -210,7 +212,7 @@ class Batch:
         """Joins the examples, and repeats the first as padding to make `group` rows."""
         sizes = self._sizes
         if self._state is not None:  # The first group has set the state's widths.
-            own = sizing.widen(_widest(examples), self._model.traits, group)
+            own = self._places.widen(_widest(examples), self._model.traits, group)
             source = own.source if self._state.cache.mixes_lengths else sizes.source
             sizes = sizes._replace(prompt=min(own.prompt, sizes.prompt), source=source)
         parts = [job.request(rows, sizes) for job, rows in examples]
@@ -275,7 +277,7 @@ class Batch:
             self._state, done, is_full, _ = self._runner.run(
                 self._search, self._state, *controls, self._is_ending
             )
-        if not streams:
+        if not (streams or self._prepares):
             return done, is_full, None
         return done, is_full, self._call(programs.settled, *essentials(self._search, self._state))
 

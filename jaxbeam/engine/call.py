@@ -19,7 +19,7 @@ from jaxbeam.search.state import Request, Search, Sizes
 class Call:
     """A model, how to search, and the examples. From `shortlist` on, the caller's keywords.
 
-    A call that `is_ahead` is run only so that later ones find their programs ready.
+    A call that `prepares` is run only so that later ones find their programs ready.
     """
 
     model: Model
@@ -33,7 +33,7 @@ class Call:
     return_tree: bool = False
     batch_size: int | None = None
     loop: str = "lax"
-    is_ahead: bool = False
+    prepares: bool = False
 
     @property
     def batch(self) -> int:
@@ -49,6 +49,10 @@ class Call:
         shared, settings = self.search.split(self.batch)
         examples: Any = np.arange(self.batch, dtype=np.int32)
         return shared, Request(self.prompt, self.source, examples, self.key, settings)
+
+    def rehearsal(self) -> "Call":
+        """Returns a call that needs the same programs, and that nobody hears of."""
+        return dataclasses.replace(self, callback=None, prepares=True)
 
     def needed_ids(self) -> Array | None:
         """Returns the shortlist and every EOS id: the only logits that the model must get right."""

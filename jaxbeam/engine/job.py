@@ -43,7 +43,9 @@ class Job:
         self.name, self.call, self.is_shared, self._min_output = name, call, is_shared, min_output
         self.outcome, self.traces = Outcome(call), Traces()
         if call.loop == "lax" and call.model.with_pages(1).traits.paged:
-            call = dataclasses.replace(call, search=sizing.with_room_for_stops(call.search, call.batch))
+            call = dataclasses.replace(
+                call, search=sizing.with_room_for_stops(call.search, call.batch)
+            )
         (self._model, search, request), self.mesh = on_automatic_mesh((call.model, *call.split()))
         self.is_exact = call.loop == "python" or not is_local(request)
         # Copied, because the caller may go on to change its arrays.

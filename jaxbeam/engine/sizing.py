@@ -50,21 +50,6 @@ def suits_pages(strategy: Strategy) -> bool:
     return strategy.num_beams <= (16 if strategy.independent else 128)
 
 
-def widen(sizes: Sizes, traits: Traits, places: int) -> Sizes:
-    """Rounds a paged model's sizes up much further, the more so the fewer `places` pay for it."""
-    if not traits.paged:
-        return sizes
-
-    def at_least(least: int, size: int) -> int:
-        return max(least, 1 << (size - 1).bit_length())
-
-    is_start_token = sizes.prompt == 1 and traits.takes_source
-    prompt = 1 if is_start_token else at_least(max(64, 512 // at_least(1, places)), sizes.prompt)
-    source = sizes.source and at_least(128, sizes.source)
-    output = at_least(256, sizes.output)
-    return Sizes(prompt, source, output, prompt + output)
-
-
 class Places:
     """Chooses how many places a batch has, for one model and number of beams."""
 
@@ -88,9 +73,20 @@ class Places:
 
         A tiny model, as in a unit test, has one program for up to eight examples.
         """
-        size = max(self._fewest, 1 << (examples - 1).bit_length())
+        size = max(self._fewest, _power_of_two(examples))
         is_dear = size >= 8 and self._are_dear(size, _FEW_ROWS)
         return size * 3 // 4 if is_dear and examples <= size * 3 // 4 else size
+
+    def widen(self, sizes: Sizes, traits: Traits, places: int) -> Sizes:
+        """Rounds a paged model's sizes up much further, and furthest for few `places`."""
+        if not traits.paged:
+            return sizes
+        least_prompt = max(64, 512 * self._fewest // _power_of_two(max(places, self._fewest)))
+        is_start_token = sizes.prompt == 1 and traits.takes_source
+        prompt = 1 if is_start_token else _power_of_two(max(sizes.prompt, least_prompt))
+        source = sizes.source and _power_of_two(max(sizes.source, 128))
+        output = _power_of_two(max(sizes.output, 256))
+        return Sizes(prompt, source, output, prompt + output)
 
     def fewer(self, size: int, has_queued: bool) -> int:
         """Returns the size that is worth shrinking to as examples end, or 0 if there is none."""
@@ -107,3 +103,7 @@ class Places:
     def _are_dear(self, size: int, cheap_rows: int) -> bool:
         rows = size * self._num_beams
         return rows > cheap_rows and rows * self._weights > _TRIFLING_WORK
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()

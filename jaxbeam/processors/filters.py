@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxbeam.core import checks, topk
 from jaxbeam.core.arrays import NO_TOKEN, arange, gather, scatter
+from jaxbeam.core.nucleus import outside_nucleus
 from jaxbeam.core.pytree import static
 from jaxbeam.processors.base import Context, Processor
 from jaxbeam.processors.penalties import Scalar
@@ -35,25 +36,9 @@ class _TopP(Scalar):
     name = "top_p"
 
     def __call__(self, scores: Array, context: Context) -> Array:
-        p = self.setting
-        weights = jnp.exp(scores - scores.max(-1, keepdims=True))
-        threshold = topk.nucleus_threshold(weights, p)
-
-        # The smallest set may need only some of the tokens that tie at the threshold.
-        above = jnp.where(weights > threshold, weights, 0).sum(-1, keepdims=True)
-        needed = jnp.maximum(1, jnp.ceil((p * weights.sum(-1, keepdims=True) - above) / threshold))
-
-        def ties() -> Array:
-            return (weights == threshold).astype(jnp.float32)
-
-        def without(dropped: Array) -> Array:
-            return jnp.where(dropped & (p < 1), -jnp.inf, scores)
-
-        return lax.cond(
-            (ties().sum(-1, keepdims=True) > needed).any(),
-            lambda: without((weights < threshold) | (ties() * ties().cumsum(-1) > needed)),
-            lambda: without(weights < threshold),
-        )
+        keeps_all = self.setting >= 1
+        dropped = outside_nucleus(scores, jnp.where(keeps_all, 0.5, self.setting))
+        return jnp.where(dropped & ~keeps_all, -jnp.inf, scores)
 
 
 class _MinP(Scalar):

@@ -175,8 +175,9 @@ def test_programs_keep_neither_functions_nor_what_they_capture():
     assert reference() is None
 
 
-def test_programs_of_old_shapes_are_let_go():
-    double, backend = Compiled(lambda x: 2 * x, keep=2), jax.devices()[0].client
+def test_programs_of_old_shapes_are_let_go(monkeypatch):
+    monkeypatch.setattr("jaxbeam.engine.compilation._MOST_FORMS", 2)
+    double, backend = Compiled(lambda x: 2 * x), jax.devices()[0].client
     counts = []
     for size in range(1, 9):
         double(np.ones(size, np.float32))

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import jaxbeam as jb
-from jaxbeam.engine.baking import Baked
 from jaxbeam.models import products
 from tests import tiny
 from tests.tables import assert_same, recorded, row, with_x64
@@ -102,9 +101,8 @@ def test_smaller_dtypes_stay_close(tiny_model, name, dtype, error):
 
 def test_int8_is_the_same_baked_or_not_and_for_any_number_of_rows(tiny_model):
     x = jax.random.normal(jax.random.key(0), (40, 1, tiny.WIDTH))
-    plain, baked = (
-        tiny_model("gpt2", dtype="int8", bake_weights=bake).params["head"] for bake in (False, True)
-    )
+    plain = tiny_model("gpt2", dtype="int8").params["head"]
+    baked = products.baked(plain, lambda x: x, rows=1)
     assert baked.keys() - plain.keys() == {"baked"}
     project = jax.jit(products.project_logits)
     for rows in (1, 3, 20, 40):
@@ -115,16 +113,6 @@ def test_at_one_shape_int8_owes_not_a_bit_to_its_neighbours(tiny_model):
     model, (first, second, third) = tiny_model("gpt2", dtype="int8"), tiny.PROMPTS
     a, b = (jb.greedy(model, x, max_new_tokens=5) for x in ([first, second], [third, first]))
     assert_same(row(a, 0), row(b, 1), atol=0)
-
-
-def test_baked_weights_are_constants_and_no_global_setting_is_touched(tiny_model, monkeypatch):
-    model = tiny_model("gpt2", bake_weights=True)
-    monkeypatch.setattr(jax.config, "update", lambda *setting: pytest.fail(f"changed {setting}"))
-    result = jb.beam_search(model, tiny.PROMPTS, max_new_tokens=20)
-    assert result.to_lists() == RECORDED["gpt2"]["beams"]
-    lowered = jax.jit(lambda baked: baked.embed().params["embedding"].sum()).lower(Baked(model))
-    assert 'stablehlo.constant dense<"0x' in lowered.as_text()
-    assert "@main()" in lowered.as_text()
 
 
 @pytest.mark.parametrize("name", ["llama3", "t5"])

@@ -11,12 +11,15 @@ SCORES = np.float32([2, -1, 0.5, -3, 1])
 NO = -np.inf
 
 
+_call = jax.jit(lambda processor, *args: processor(*args))
+
+
 def apply(processor, scores=SCORES):
     """The prompt is [3, 0], the output so far [1, 0, 1], and the padding 4."""
     history, none = jnp.int32([[[3, 0, 1, 0, 1, 4, 4]]]), jnp.zeros((1, 1, 0), jnp.int32)
     lengths, step, limit, zero = jnp.int32([[5], [3], [5], [0]])
     context = processors.Context(history, lengths, step, limit, zero, none[0], none, zero)
-    return np.asarray(jax.jit(lambda p, x: p(x, context))(processor, scores[None, None]))[0, 0]
+    return np.asarray(_call(processor, scores[None, None], context))[0, 0]
 
 
 @pytest.mark.parametrize(
@@ -54,6 +57,20 @@ def test_top_p_keeps_the_smallest_set(p):
     assert chances[kept].min() > chances[~kept].max(initial=0)
     assert chances[kept].sum() - chances[kept].min() - 1e-6 < p < chances[kept].sum() + 1e-6
     assert kept.all() or p < 1
+
+
+def test_top_p_equals_a_stable_sort_however_many_tokens_tie():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        scores = rng.normal(size=3000) * rng.choice([0.01, 1, 5, 30])
+        scores = np.float32(np.round(scores, rng.integers(0, 5)))
+        scores[1:][rng.random(2999) < rng.choice([0, 0.5, 0.999])] = NO
+        p = rng.uniform(0.01, 0.9999)
+        kept, order = apply(processors.top_p(p), scores) > NO, np.argsort(-scores, kind="stable")
+        assert kept[order[: kept.sum()]].all()
+        chances = np.exp(np.float64(scores[order]) - scores.max())
+        before, after = np.append(0, chances.cumsum() / chances.sum())[kept.sum() - 1 :][:2]
+        assert before - 2e-6 < p < after + 2e-6
 
 
 def test_ties_go_to_the_lower_id():
