@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, TypeVar
 Item = TypeVar("Item")
 
 _LONGEST_LINE = 2**20
-_FIRST_BATCH, _LARGEST_BATCH = 16, 256
+_FIRST_BATCH, _LARGEST_BATCH = 128, 256
 _PATIENCE_SECONDS = 0.05
 
 
@@ -33,7 +33,7 @@ def read(file: BinaryIO) -> Iterator[tuple[int, str]]:
 def batches(items: Iterable[Item]) -> Iterator[list[Item]]:
     """Groups the items that are ready. If reading fails, those before the fault come first.
 
-    Batches start small, so that output starts soon, and grow, so that sorting them pays.
+    The first batch is smaller, so that output starts sooner, but compiles what later ones need.
     """
     ready: queue.Queue[Any] = queue.Queue(_LARGEST_BATCH)
 
@@ -63,4 +63,4 @@ def batches(items: Iterable[Item]) -> Iterator[list[Item]]:
             return
         if isinstance(item, Exception):
             raise item
-        size, batch = min(4 * size, _LARGEST_BATCH), []
+        size, batch = _LARGEST_BATCH, []
