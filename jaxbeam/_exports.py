@@ -14,6 +14,7 @@ from jaxbeam.axlearn.decoder import DecodingLayer
 from jaxbeam.axlearn.decoding import BeamSearchOutputs, beam_search_decode, sample_decode
 from jaxbeam.cache.kv_cache import Claim, KVCache, SourceCache
 from jaxbeam.cache.node import SHARED, CacheNode
+from jaxbeam.cache.paged_cache import PagedCache, PagedSource
 from jaxbeam.core.brevity import BrevityPenaltyFn, brevity_penalty_fn
 from jaxbeam.core.model import Model, Output, Tokens, Traits
 from jaxbeam.core.pytree import PyTree, per_example, static
@@ -40,6 +41,8 @@ __all__ = [
     "Model",
     "Options",
     "Output",
+    "PagedCache",
+    "PagedSource",
     "Pool",
     "PyTree",
     "Result",

@@ -17,7 +17,7 @@ from jaxbeam.search import loop
 from tests import kinds, tiny
 from tests.tables import Table
 
-VOCAB = 20000
+VOCAB = 32000
 
 
 def first_state(call):

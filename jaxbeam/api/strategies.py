@@ -149,4 +149,4 @@ def _phrase_sets(sets: Sequence[Sequence[Sequence[int]]]) -> Any:
     padded = np.full((len(tables), *most), NO_TOKEN, np.int32)
     for row, table in zip(padded, tables, strict=True):
         row[: len(table), : table.shape[1]] = table
-    return checks.rounded(padded, (4, 4))
+    return checks.rounded(padded, (4, 8))

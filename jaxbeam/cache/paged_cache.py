@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxbeam.cache import attention
 from jaxbeam.cache.kv_cache import Claim
-from jaxbeam.cache.pages import FREE, Pages
+from jaxbeam.cache.pages import FREE, MOST_PAGES_AT_ONCE, Pages
 from jaxbeam.core.arrays import arange, count, repeat, resize
 from jaxbeam.core.pytree import static
 
@@ -84,9 +84,9 @@ class PagedCache(Pages):
         num_beams: int,
         heads: int,
         depth: int,
-        layers: int,
-        dtype: jax.typing.DTypeLike,
-        window: int | None,
+        layers: int = 1,
+        dtype: jax.typing.DTypeLike = jnp.float32,
+        window: int | None = None,
     ) -> Self:
         """Returns a cache without pages. The arguments are as in `KVCache.create`."""
         # A page's queries and outputs should stay small beside its keys.
@@ -133,7 +133,7 @@ class PagedCache(Pages):
         layer: int = 0,
         bias: Array | None = None,
     ) -> tuple[Array, Self]:
-        """As `KVCache.attend`."""
+        """Returns what `KVCache.attend` does. A `bias` leads with the page axis."""
         page, slot = jnp.divmod(claim.slots.reshape(-1, 1), self.page_size)
 
         def write(layers: tuple[Array, ...], new: Array, *within: Any) -> tuple[Array, ...]:
@@ -183,7 +183,8 @@ class PagedCache(Pages):
 
     def _pool_size(self, batch: int, tokens: int) -> int:
         pages = batch * (-(-tokens // self.page_size) + self.spare_pages)
-        return -(-pages // _LEAST_PAGES) * _LEAST_PAGES
+        unit = min(batch, MOST_PAGES_AT_ONCE)
+        return -(-max(pages, _LEAST_PAGES) // unit) * unit
 
     def _tidied(self) -> Self:
         """Frees the slots that the next token can no longer see, and the pages that are empty."""

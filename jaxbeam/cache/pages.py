@@ -17,7 +17,7 @@ from jaxbeam.core.arrays import arange, count, resize
 FREE = 2**30
 """The owner of a page that no example has. As an index it is out of range, and so is dropped."""
 
-_MOST_PAGES_AT_ONCE = 16  # With more, a block's keys leave the processor's cache before use.
+MOST_PAGES_AT_ONCE = 16  # With more, a block's keys leave the processor's cache before use.
 
 
 class Pages(CacheNode):
@@ -102,7 +102,7 @@ class Pages(CacheNode):
     def _block_size(self) -> int:
         """Returns how many pages to attend at once: about one per example, and a divisor of N."""
         pages = len(self.owner)
-        most = min(max(len(self.lengths), pages // 16), _MOST_PAGES_AT_ONCE)
+        most = min(max(len(self.lengths), pages // 16), MOST_PAGES_AT_ONCE)
         return max(size for size in range(1, most + 1) if pages % size == 0)
 
     def _resized(self, pages: int) -> Self:

@@ -5,6 +5,7 @@ arguments, and is baked in the background once it has run for about as long as t
 """
 
 import concurrent.futures
+import contextlib
 import contextvars
 import functools
 import logging
@@ -66,12 +67,16 @@ class _Loop:
     def __init__(self, key: Hashable, parts: list[Any], size: int) -> None:
         self._watches = [weakref.ref(x, lambda _: _loops.pop(key, None)) for x in parts]
         self.size, self.steps, self.steady_steps = size, 0, _STEADY_STEPS
-        self.baking: concurrent.futures.Future[None] | None = None
+        self.is_kept = False  # It has its share of memory, and is baked or on its way to be.
         self.baked: Callable[..., Any] | None = None
+
+    @property
+    def is_due(self) -> bool:
+        return not self.is_kept and self.steps >= self.steady_steps
 
     def drop(self) -> None:
         """Lets the baked program go. It must run far longer to be baked again, so none thrash."""
-        self.baking = self.baked = None
+        self.is_kept, self.baked = False, None
         self.steps, self.steady_steps = 0, 16 * self.steady_steps
 
 
@@ -103,13 +108,12 @@ class Runner:
             return programs.run(*args, traces=self._traces)
 
         def run(program: Program, *inputs: Any) -> Any:
-            loop, prepares = _find(program, weights), self._prepares and not is_ending
-            if loop.baking is None and is_asked_for and not is_ending:
-                _bake(loop, program, inputs, weights, is_asked_for=True)
-            elif loop.baking is None and (prepares or loop.steps >= loop.steady_steps):
-                _bake(loop, program, inputs, weights, is_asked_for=False)
-            if (baking := loop.baking) and prepares:
-                baking.result()
+            loop = _find(program, weights)
+            may_wait = (is_asked_for or self._prepares) and not is_ending
+            if loop.baked is None and (may_wait or loop.is_due):
+                shapes = jax.tree.map(_like, inputs)
+                compile_loop = functools.partial(_compile, program, shapes, weights)
+                _bake(loop, compile_loop, may_wait, is_asked_for)
             if baked := loop.baked:
                 return baked(*inputs)
             pause[0] = min(pause[0], _STEPS_BETWEEN_LOOKS)
@@ -122,7 +126,7 @@ class Runner:
 
 def _find(program: Program, weights: _Weights) -> _Loop:
     parts = [program, *(x.array for x in weights.values())]
-    key = (tuple(map(id, parts)), _settings())
+    key = (tuple(map(id, parts)), tuple(weights), _settings())
     with _lock:
         loop = _loops[key] = _loops.pop(key, None) or _Loop(key, parts, _bytes(weights))
     return loop
@@ -133,7 +137,7 @@ def _constants_of(model: Model, rows: int) -> _Weights:
     dtypes: dict[int, Any] = {}
 
     def note(x: Any, dtype: Any = None) -> Any:
-        if isinstance(x, jax.Array) and x.ndim > 1 and not checks.is_key(x):
+        if isinstance(x, jax.Array) and x.ndim > 1 and not (checks.is_key(x) or x.weak_type):
             dtypes[id(x)] = np.dtype(dtype or x.dtype)
         return x
 
@@ -149,24 +153,24 @@ def _bytes(weights: _Weights) -> int:
 def _would_gain(weights: _Weights, rows: int) -> bool:
     if not (machine.packs_constants() and _LEAST_BYTES <= _bytes(weights) <= _budget()):
         return False
-    return rows > 1 or any(
-        x.dtype != np.float32 for x in weights.values()
-    )  # That needs no packing.
+    # One row of float32 is multiplied without packing.
+    return rows > 1 or any(x.dtype != np.float32 for x in weights.values())
 
 
-def _bake(
-    loop: _Loop, program: Program, inputs: Any, weights: _Weights, is_asked_for: bool
-) -> None:
-    compile_loop = functools.partial(_compile, program, jax.tree.map(_like, inputs), weights)
+def _bake(loop: _Loop, compile_loop: Callable[[], Any], may_wait: bool, is_asked_for: bool) -> None:
     with _lock:
+        loop.is_kept = False
         _make_room(loop.size, is_asked_for)
-        if not is_asked_for:
+        loop.is_kept = True
+    task = functools.partial(_bake_quietly, loop, compile_loop, _settings())
+    if may_wait and is_asked_for:
+        loop.baked = compile_loop()
+    elif may_wait:
+        task()
+    else:
+        with contextlib.suppress(RuntimeError):  # Python is ending, and starts no more threads.
             # The context holds the traces of the caller's functions, which are not called again.
-            task = functools.partial(_bake_quietly, loop, compile_loop, _settings())
-            loop.baking = _background.submit(contextvars.copy_context().run, task)
-            return
-    loop.baked, loop.baking = compile_loop(), concurrent.futures.Future()
-    loop.baking.set_result(None)
+            _background.submit(contextvars.copy_context().run, task)
 
 
 def _compile(program: Program, shapes: Any, weights: _Weights) -> Callable[..., Any]:
@@ -187,8 +191,9 @@ def _compile(program: Program, shapes: Any, weights: _Weights) -> Callable[..., 
 
 def _bake_quietly(loop: _Loop, compile_loop: Callable[[], Any], settings: Hashable) -> None:
     """Nobody asked for this, so if it cannot be done, the loop goes on as it is."""
-    # A setting made by `with` holds in the caller's thread only. And Python waits for this thread.
-    if settings != _settings() or not threading.main_thread().is_alive():
+    if settings != _settings():  # One made by `with` holds in the caller's thread only.
+        return
+    if not threading.main_thread().is_alive():  # Python would wait for this before it ends.
         return
     try:
         from jax._src.config import persistent_cache_min_compile_time_secs
@@ -200,12 +205,12 @@ def _bake_quietly(loop: _Loop, compile_loop: Callable[[], Any], settings: Hashab
         logging.getLogger("jaxbeam").info("The weights could not be baked.", exc_info=True)
         return
     with _lock:
-        loop.baked = baked if loop.baking else None
+        loop.baked = baked if loop.is_kept else None
 
 
 def _make_room(size: int, is_asked_for: bool) -> None:
     """Drops the baked loops that ran least lately, until one more of this `size` fits."""
-    kept = [loop for loop in list(_loops.values()) if loop.baking]
+    kept = [loop for loop in list(_loops.values()) if loop.is_kept]
     most, budget = (_MOST_LOOPS_ASKED_FOR, np.inf) if is_asked_for else (_MOST_LOOPS, _budget())
     while len(kept) >= most or size + sum(loop.size for loop in kept) > budget:
         kept.pop(0).drop()
@@ -216,7 +221,7 @@ def _budget() -> int:
 
 
 def _settings() -> Hashable:
-    return repr(list(jax.config.values.values()))
+    return repr((list(jax.config.values.values()), jax.sharding.get_abstract_mesh()))
 
 
 def _like(x: Any) -> jax.ShapeDtypeStruct:

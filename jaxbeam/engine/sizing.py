@@ -81,7 +81,7 @@ class Places:
         """Rounds a paged model's sizes up much further, and furthest for few `places`."""
         if not traits.paged:
             return sizes
-        least_prompt = max(64, 512 * self._fewest // _power_of_two(max(places, self._fewest)))
+        least_prompt = max(64, 1024 * self._fewest // _power_of_two(max(places, self._fewest)))
         is_start_token = sizes.prompt == 1 and traits.takes_source
         prompt = 1 if is_start_token else _power_of_two(max(sizes.prompt, least_prompt))
         source = sizes.source and _power_of_two(max(sizes.source, 128))

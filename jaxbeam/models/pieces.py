@@ -35,7 +35,7 @@ class Pieces(NamedTuple):
 
     def fold(self, step: Callable[[Piece, Carry], Carry], carry: Carry) -> Carry:
         """Calls `step` on each piece in turn."""
-        size = max(16, _LEAST_ROWS >> (self.batch.bit_length() - 1), self.width // 8)
+        size = max(16, _LEAST_ROWS >> (self.batch.bit_length() - 1), self.width // 16)
         if self.used is None or size >= self.width or self.width % size:
             return step(Piece(0, self.width), carry)
         count = (self.used + size - 1) // size

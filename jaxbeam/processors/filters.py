@@ -13,7 +13,7 @@ from jaxbeam.core.pytree import static
 from jaxbeam.processors.base import Context, Processor
 from jaxbeam.processors.penalties import Scalar
 
-_USUAL_K = 256
+_LEAST_RANKED, _USUAL_K = 64, 256
 
 
 class _TopK(Scalar):
@@ -55,7 +55,7 @@ def top_k(k: int | Sequence[int] | ArrayLike) -> Processor:
     largest = checks.size("top_k", counts.max(initial=1))
     if counts.min() > _USUAL_K:  # Perhaps the whole vocabulary, which then needs no ranking.
         return _TopK(counts, int(counts.min()), largest)
-    return _TopK(counts, 1, max(8, 1 << (largest - 1).bit_length()))
+    return _TopK(counts, 1, max(_LEAST_RANKED, 1 << (largest - 1).bit_length()))
 
 
 def top_p(p: ArrayLike) -> Processor:

@@ -87,7 +87,7 @@ def boost_phrases(phrases: Sequence[Sequence[int]], bonus: ArrayLike = 1.0) -> P
     amount = checks.positive("boost_phrases' bonus", bonus)
     if amount.shape not in ((), (len(table),)):
         raise ValueError(f"boost_phrases needs one bonus, or one for each of {len(table)} phrases.")
-    padded = checks.rounded(table, (4, 4))
+    padded = checks.rounded(table, (16, 8))
     return _Boost(
         padded, resize(array_module(amount).broadcast_to(amount, len(table)), len(padded))
     )

@@ -11,7 +11,7 @@ def test_lengths_limits_and_stop_sequences_share_one_program(tiny_model, compile
     model, rng = tiny_model(name), np.random.default_rng(0)
     jb.beam_search(model, [[5, 6]], max_new_tokens=3)
     compiled.clear()
-    longest = 128 if name == "t5" else 512
+    longest = 128 if name == "t5" else 900
     for length, limit, stops in [(1, 256, 0), (17, 1, 1), (65, 40, 8), (longest, 100, 3)]:
         stop_sequences = [rng.integers(2, 260, 1 + i).tolist() for i in range(stops)]
         prompt = [rng.integers(2, 260, length).tolist()]
@@ -39,7 +39,7 @@ def test_prompts_read_in_pieces_give_what_one_pass_gives(tiny_model, name, lengt
 @pytest.mark.parametrize(
     "variants",
     [
-        [{"top_k": k} for k in (40, 50, 64, 33)],
+        [{"top_k": k} for k in (40, 5, 64, 20)],
         [{"stop": x} for x in (["."], ["a", "bcd"], None, ["!", "?", "\n"])],
         [{"suppress": x} for x in (["ab"], ["x", "yz", "w"])],
         [{"boost": x} for x in (["ab"], ["c", "de", "f"])],
