@@ -122,7 +122,10 @@ def options():
         20,
     )
 
-    step = seconds(gpt2_search(jb.models.load("openai-community/gpt2"), "batch")) / steps
+    step = (
+        seconds(gpt2_search(jb.models.load("openai-community/gpt2", bake_weights=True), "batch"))
+        / steps
+    )
     rows = [
         [name, f"{1000 * x:.2f}", f"{(x - costs['plain search']) / step:+.1%}"]
         for name, x in costs.items()
@@ -133,7 +136,7 @@ def options():
 
 def interfaces():
     names = ("single", "batch", "long prompt")
-    built_in = jb.models.load("openai-community/gpt2")
+    built_in = jb.models.load("openai-community/gpt2", bake_weights=False)
 
     def streamed(*args, **keywords):
         return list(jb.beam_search.stream(*args, **keywords))[-1].result
@@ -177,7 +180,8 @@ def growth():
         model, prompts = table_model(batch, vocab), workloads.random_prompts(batch, length)
         return seconds(lambda: jb.beam_search(model, prompts, num_beams=beams, max_new_tokens=32))
 
-    gpt2, t5 = jb.models.load("openai-community/gpt2"), jb.Pipeline.load("google-t5/t5-small")
+    gpt2 = jb.models.load("openai-community/gpt2", bake_weights=False)
+    t5 = jb.Pipeline.load("google-t5/t5-small", bake_weights=False)
     place = "on the second floor, next to the old library"
     sentences = [
         f"{workloads.TASK_PREFIX}Room {n} is {place} that closed last year." for n in range(200)

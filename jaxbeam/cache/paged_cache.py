@@ -106,8 +106,8 @@ class PagedCache(Pages):
         is_free = ~cache.owned.any(1) & (cache.owner != FREE)[:, None]
         # An example's free slots are numbered through its pages, and the first ones are taken.
         by_page = jnp.where(is_own, count(is_free)[None], 0)
-        earlier = jnp.where(is_own, jnp.cumsum(by_page, 1) - by_page, 0).sum(0)
-        number = (earlier[:, None] + jnp.cumsum(is_free, 1) - 1).astype(jnp.int32)
+        earlier = jnp.where(is_own, _running_sum(by_page) - by_page, 0).max(0)
+        number = earlier[:, None] + _running_sum(is_free) - 1
         number = jnp.where(is_free & (number < beams * steps), number, FREE)
         slots = jnp.full((batch, beams * steps), FREE, jnp.int32)
         slots = slots.at[cache.owner[:, None], number].set(
@@ -173,7 +173,7 @@ class PagedCache(Pages):
 
     def has_room(self) -> Array:
         cache = self._tidied()
-        return cache._pages_wanted(1).sum() <= cache._free_pages()
+        return cache._pages_wanted(1).sum(dtype=jnp.int32) <= cache._free_pages()
 
     def has_room_for(self, other: Self) -> Array:
         return count(other.owner != FREE) + len(other.lengths) <= self._free_pages()
@@ -197,7 +197,7 @@ class PagedCache(Pages):
     def _pages_wanted(self, steps: int) -> Array:
         """Returns [B]: how many more pages each example needs for `steps` tokens per beam."""
         is_own = self.owner[None] == arange(len(self.lengths))[:, None]
-        free = jnp.where(is_own, count(~self.owned.any(1))[None], 0).sum(1)
+        free = jnp.where(is_own, count(~self.owned.any(1))[None], 0).sum(1, dtype=jnp.int32)
         missing = jnp.maximum(self.owned.shape[1] * steps - free, 0)
         return jnp.where(self.lengths < 0, 0, (missing + self.page_size - 1) // self.page_size)
 
@@ -205,5 +205,9 @@ class PagedCache(Pages):
         """Hands the lowest free pages to the examples that need them."""
         cache = self._tidied()
         is_free = cache.owner == FREE
-        served = jnp.cumsum(is_free)[:, None] > jnp.cumsum(cache._pages_wanted(steps))[None]
+        served = _running_sum(is_free)[:, None] > _running_sum(cache._pages_wanted(steps))[None]
         return cache.replace(owner=jnp.where(is_free & ~served[:, -1], count(served), cache.owner))
+
+
+def _running_sum(x: Array) -> Array:
+    return jnp.cumsum(x.astype(jnp.int32), -1, jnp.int32)

@@ -128,7 +128,8 @@ def _find(program: Program, weights: _Weights) -> _Loop:
     parts = [program, *(x.array for x in weights.values())]
     key = (tuple(map(id, parts)), tuple(weights), _settings())
     with _lock:
-        loop = _loops[key] = _loops.pop(key, None) or _Loop(key, parts, _bytes(weights))
+        known = _loops.pop(key, None)
+        loop = _loops[key] = known or _Loop(key, parts, _bytes(weights))
     return loop
 
 

@@ -1,7 +1,7 @@
 """Examples that run in one program. Each has a place, which is given away as soon as it ends."""
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -14,15 +14,13 @@ from jaxbeam.engine import programs, sizing
 from jaxbeam.engine.baking import Runner
 from jaxbeam.engine.compilation import Compiled, loop_mode
 from jaxbeam.engine.job import Job
+from jaxbeam.engine.seating import Examples, Seating
 from jaxbeam.search.loop import NO_PAUSE
 from jaxbeam.search.state import Request, Sizes, State
 from jaxbeam.search.trace_back import essentials
 
-Examples = list[tuple[Job, np.ndarray]]
-"""Some rows of each of some jobs."""
 _Report = tuple[Any, Any, Any]  # which places are done; if the cache is full; the settled tokens
 
-_VACANT = -1
 _JOBS_IN_SIGHT = 2048
 
 
@@ -58,8 +56,7 @@ class Batch:
 
         self._state: Any = None
         self._ahead: _Report | None = None
-        self._owners, self._rows = np.zeros((2, 0), int)  # a job's name and its row, by place
-        self._jobs: dict[int, Job] = {}
+        self._seats = Seating(0)
         self._has_queued = self._is_ending = False
         self._most_running = self._capacity  # Fewer while memory is short.
         self._runner = Runner(self._model, self._traces, self._prepares)
@@ -67,7 +64,7 @@ class Batch:
     @property
     def jobs(self) -> list[Job]:
         """The jobs that have an example here."""
-        return list(self._jobs.values())
+        return list(self._seats.jobs.values())
 
     @property
     def vocab_size(self) -> int:
@@ -94,8 +91,8 @@ class Batch:
         if self._state is None:
             examples, size, group = self._opening(queue)
             self._state = self._start(examples, group)
-            self._owners, self._rows = np.full((2, group), _VACANT)
-            self._seat(examples, np.arange(group))
+            self._seats = Seating(group)
+            self._seats.seat(examples, np.arange(group))
             if size > group:
                 self._resize(size)
                 self._has_queued = True
@@ -104,33 +101,32 @@ class Batch:
             return examples
 
         waiting = _count(self._waiting(queue, self._most_running))
-        size, allowed = len(self._owners), self._most_running - self._running
-        if self._running + waiting > size and size < self._most_running:
-            wanted = max(2 * size, self._places.for_examples(self._running + waiting))
+        size, allowed = len(self._seats), self._most_running - self._seats.running
+        if self._seats.running + waiting > size and size < self._most_running:
+            wanted = max(2 * size, self._places.for_examples(self._seats.running + waiting))
             self._resize(min(wanted, self._capacity))
-        vacant, group = np.flatnonzero(self._owners == _VACANT), self._group
+        vacant, group = np.flatnonzero(self._seats.vacant), self._group
         if len(vacant) < min(group, waiting) or allowed <= 0:
             return []
         examples = self._waiting(queue, min(group, allowed))
-        places = np.full(group, len(self._owners), np.int32)  # Rows of padding go nowhere.
+        places = np.full(group, len(self._seats), np.int32)  # Rows of padding go nowhere.
         places[: _count(examples)] = vacant[: _count(examples)]
         started = self._start(examples, group)
         while self._is_paged and not self._call(
             programs.has_room_for, self._state.cache, started.cache
         ):
-            if self._running and self._is_short_of_memory():
-                self._most_running = self._running
+            if self._seats.running and self._is_short_of_memory():
+                self._most_running = self._seats.running
                 return []
             self._change(programs.grow)
         self._change(programs.insert, places, started)
-        self._seat(examples, places)
+        self._seats.seat(examples, places)
         self._has_queued = True
         return examples
 
     def drop(self, job: Job) -> None:
         """Frees the places of `job`."""
-        self._owners[self._owners == job.name] = _VACANT
-        self._jobs.pop(job.name, None)
+        self._seats.vacate(job)
 
     def step(
         self, is_awaited: bool, streams: bool, errors: list[Exception]
@@ -145,16 +141,16 @@ class Batch:
         Returns:
             The examples that have ended, with their results.
         """
-        fewer = self._places.fewer(len(self._owners), self._has_queued)
-        while not (is_awaited or self._is_pinned) and self._running <= fewer:
+        fewer = self._places.fewer(len(self._seats), self._has_queued)
+        while not (is_awaited or self._is_pinned) and self._seats.running <= fewer:
             self._resize(fewer)
             self._has_queued, self._is_ending = True, not streams
             fewer = self._places.fewer(fewer, has_queued=True)
 
-        listens = any(job.call.callback for job in self._jobs.values())
+        listens = any(job.call.callback for job in self._seats.jobs.values())
         if listens:
             self._tell_callbacks(errors)  # of a step that `start` has taken
-        until_refill = min(len(self._owners) - self._group, self._most_running - 1)
+        until_refill = min(len(self._seats) - self._group, self._most_running - 1)
         pause_at = until_refill if is_awaited else fewer * (not self._is_pinned)
         pause = (1, 1) if streams or listens else (NO_PAUSE, pause_at + 1)
         done, is_full, settled = self._ahead or self._run(*pause, streams)
@@ -164,7 +160,7 @@ class Batch:
         if streams:
             self._settle(settled)
         done = self._tell_callbacks(errors) if listens else np.asarray(done)
-        ended = self._collect(done, streams) if (done & (self._owners != _VACANT)).any() else []
+        ended = self._collect(done, streams) if (done & ~self._seats.vacant).any() else []
         self._most_running = min(self._most_running + bool(ended), self._capacity)
         if np.asarray(is_full):
             self._make_room()
@@ -175,12 +171,8 @@ class Batch:
         return self._model.traits.paged
 
     @property
-    def _running(self) -> int:
-        return int((self._owners != _VACANT).sum())
-
-    @property
     def _group(self) -> int:
-        return self._places.per_refill(len(self._owners))
+        return self._places.per_refill(len(self._seats))
 
     def _fitting(self, job: Job, most: int) -> np.ndarray:
         """Returns the first waiting rows of `job`, as far as they belong here."""
@@ -219,7 +211,7 @@ class Batch:
         if padding := group - _count(examples):
             job, rows = examples[0]
             spare = job.request(rows[:1].repeat(padding), sizes)
-            parts.append(spare.replace(example=np.full(padding, _VACANT, np.int32)))
+            parts.append(spare.replace(example=np.full(padding, -1, np.int32)))
         return (
             parts[0]
             if len(parts) == 1
@@ -230,17 +222,8 @@ class Batch:
         request = self._request(examples, group)
         return self._call(programs.start, self._model, self._search, request, self._sizes)
 
-    def _seat(self, examples: Examples, places: np.ndarray) -> None:
-        for job, rows in examples:
-            own, places = places[: len(rows)], places[len(rows) :]
-            self._owners[own], self._rows[own], self._jobs[job.name] = job.name, rows, job
-
     def _resize(self, size: int) -> None:
-        kept = np.argsort(self._owners == _VACANT, kind="stable")[:size]
-        places = np.resize(kept, size).astype(np.int32)
-        self._change(programs.take, places)
-        self._owners, self._rows = self._owners[places], self._rows[places]
-        self._owners[len(kept) :] = _VACANT
+        self._change(programs.take, self._seats.resize(size))
 
     def _is_short_of_memory(self) -> bool:
         size = sum(x.nbytes for x in jax.tree.leaves(self._state.cache))
@@ -248,19 +231,14 @@ class Batch:
 
     def _make_room(self) -> None:
         """Grows the cache, or sends the example that has come least far back to the queue."""
-        may_set_aside = self._is_paged and self._running > 1 and not self._is_pinned
+        may_set_aside = self._is_paged and self._seats.running > 1 and not self._is_pinned
         if not (may_set_aside and self._is_short_of_memory()):
             return self._change(programs.grow)
-        place = np.where(self._owners == _VACANT, NO_PAUSE, self._state.step).argmin()
-        job = self._jobs[self._owners[place]]
-        job.waiting = np.insert(job.waiting, 0, self._rows[place])
-        self._vacate(job, place)
-        self._most_running, self._ahead = self._running, None
-
-    def _vacate(self, job: Job, places: Any) -> None:
-        self._owners[places] = _VACANT
-        if job.name not in self._owners:
-            del self._jobs[job.name]
+        place = np.where(self._seats.vacant, NO_PAUSE, self._state.step).argmin()
+        ((job, _),) = self._seats.by_job(np.arange(len(self._seats)) == place)
+        job.waiting = np.insert(job.waiting, 0, self._seats.rows[place])
+        self._seats.vacate(job, place)
+        self._most_running, self._ahead = self._seats.running, None
 
     def _change(self, program: Compiled[State], *args: Any) -> None:
         """Rearranges the state. The next step's report will cover one that has run ahead."""
@@ -268,11 +246,13 @@ class Batch:
 
     def _may_run_ahead(self, streams: bool) -> bool:
         """An `Engine` does not: a request that comes meanwhile would wait for that step."""
-        return streams and not any(x.is_shared or x.call.callback for x in self._jobs.values())
+        return streams and not any(
+            x.is_shared or x.call.callback for x in self._seats.jobs.values()
+        )
 
     def _run(self, max_steps: int, min_active: int, streams: bool) -> _Report:
         """Sets the loop going, and does not wait for it."""
-        controls = (self._owners == _VACANT, _pause(max_steps, min_active))
+        controls = (self._seats.vacant, _pause(max_steps, min_active))
         with loop_mode(self._loop), self._mesh():
             self._state, done, is_full, _ = self._runner.run(
                 self._search, self._state, *controls, self._is_ending
@@ -286,9 +266,9 @@ class Batch:
         state = self._state
         beams, step, done = jax.tree.map(np.array, (state.beams, state.step, state.done))
         stop = np.zeros(len(done), bool)
-        for place in np.flatnonzero(self._owners != _VACANT).tolist():
-            if job := self._jobs.get(self._owners[place]):  # A callback may have cancelled it.
-                row = int(self._rows[place])
+        for place in np.flatnonzero(~self._seats.vacant).tolist():
+            if job := self._seats.job_at(place):  # A callback may have cancelled it.
+                row = int(self._seats.rows[place])
                 example = job.name if job.is_shared else row
                 stop[place] = job.outcome.tell_callback(
                     row, example, place, (beams, step, done), errors
@@ -301,27 +281,23 @@ class Batch:
 
     def _settle(self, tokens: Tokens) -> None:
         ids, lengths = np.asarray(tokens.ids), np.asarray(tokens.lengths)
-        for job, places in self._by_job(self._owners != _VACANT):
-            for place, row in zip(places.tolist(), self._rows[places].tolist(), strict=True):
+        for job, places in self._seats.by_job(~self._seats.vacant):
+            for place, row in zip(places.tolist(), self._seats.rows[places].tolist(), strict=True):
                 if lengths[place] > len(job.outcome.settled[row]):
                     job.outcome.settled[row] = ids[place, : lengths[place]].tolist()
 
     def _collect(self, done: np.ndarray, streams: bool) -> list[tuple[Job, np.ndarray, Result]]:
         streamed = np.zeros(len(done), bool)
-        for job, places in self._by_job(done & streams):
-            streamed[places] = [bool(job.outcome.settled[row]) for row in self._rows[places]]
+        for job, places in self._seats.by_job(done & streams):
+            streamed[places] = [bool(job.outcome.settled[row]) for row in self._seats.rows[places]]
         result = self._call(programs.finish, *essentials(self._search, self._state), streamed)
         result, ended = jax.tree.map(np.asarray, result), []
-        for job, places in list(self._by_job(done)):
+        for job, places in list(self._seats.by_job(done)):
             ended.append(
-                (job, self._rows[places], jax.tree.map(lambda x, at=places: x[at], result))
+                (job, self._seats.rows[places], jax.tree.map(lambda x, at=places: x[at], result))
             )
-            self._vacate(job, places)
+            self._seats.vacate(job, places)
         return ended
-
-    def _by_job(self, chosen: np.ndarray) -> Iterator[tuple[Job, np.ndarray]]:
-        for name in set(self._owners[chosen].tolist()) - {_VACANT}:
-            yield self._jobs[name], np.flatnonzero(chosen & (self._owners == name))
 
     def _call(self, program: Compiled[Any], *args: Any) -> Any:
         with loop_mode(self._loop), self._mesh():

@@ -1,11 +1,13 @@
 """Where the pool of pages may not grow, examples take turns, and their results stay the same."""
 
+import jax
 import numpy as np
 import pytest
 
 import jaxbeam as jb
-from jaxbeam.engine import batch, sizing
-from tests.tables import assert_same, row
+from jaxbeam.engine import sizing
+from jaxbeam.engine.seating import Seating
+from tests.tables import assert_same
 
 pytestmark = pytest.mark.slow
 
@@ -15,14 +17,14 @@ def short_of_memory(monkeypatch):
     """Returns a function that forbids growth, and lists each example's starts from then on."""
 
     def forbid():
-        starts, seat = [], batch.Batch._seat
+        starts, seat = [], Seating.seat
 
         def counting(self, examples, places):
             starts.extend((job.name, row) for job, rows in examples for row in rows.tolist())
             seat(self, examples, places)
 
         monkeypatch.setattr(sizing, "most_cache_bytes", lambda: 0)
-        monkeypatch.setattr(batch.Batch, "_seat", counting)
+        monkeypatch.setattr(Seating, "seat", counting)
         return starts
 
     return forbid
@@ -49,10 +51,19 @@ def test_a_queue_sets_examples_aside(tiny_model, short_of_memory, name):
 
 
 def test_an_engine_streams_each_token_once(tiny_model, short_of_memory):
-    model, settings = tiny_model("gpt2"), {"max_new_tokens": 520, "eos_id": (), "batch_size": 2}
-    prompts = np.random.default_rng(1).integers(2, 260, (3, 500)).tolist()
-    expected, starts = jb.beam_search(model, prompts, **settings), short_of_memory()
-    engine, tokens, results = jb.Engine(model, **settings), [[] for _ in prompts], {}
+    model, prompts = (
+        tiny_model("gpt2"),
+        np.random.default_rng(1).integers(2, 260, (3, 500)).tolist(),
+    )
+    settings = {
+        "max_new_tokens": 400,
+        "eos_id": (),
+        "num_decodes": 3,
+        "prng_key": jax.random.key(0),
+    }
+    expected, starts = [jb.sample(model, [x], **settings) for x in prompts], short_of_memory()
+    engine = jb.Engine(model, search=jb.sample, batch_size=2, **settings)
+    tokens, results = [[] for _ in prompts], {}
     for index in range(10_000):
         if index < len(prompts):
             engine.add(prompts[index])
@@ -61,6 +72,6 @@ def test_an_engine_streams_each_token_once(tiny_model, short_of_memory):
             results[update.request] = update.result
     assert len(engine) == 0
     assert len(starts) > len(prompts)
-    assert tokens == [outputs[0] for outputs in expected.to_lists()]
+    assert tokens == [x.to_lists()[0][0] for x in expected]
     for index, result in results.items():
-        assert_same(result.token_log_probs, row(expected, index).token_log_probs, 1e-3)
+        assert_same(result.token_log_probs, expected[index].token_log_probs, 1e-3)

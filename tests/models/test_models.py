@@ -122,6 +122,14 @@ def test_with_x64_and_strict_promotion(tiny_model, name):
     with with_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         result = jb.beam_search(model, tiny.PROMPTS, max_new_tokens=20)
         jb.score(model, tiny.PROMPTS, tiny.PROMPTS)
+        queued = jb.greedy(
+            model,
+            tiny.PROMPTS,
+            max_new_tokens=20,
+            batch_size=2,
+            processors=[jb.processors.top_p(0.5)],
+        )
+    assert queued.to_lists() == RECORDED[name]["greedy"]
     assert result.to_lists() == RECORDED[name]["beams"]
 
 
