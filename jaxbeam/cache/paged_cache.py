@@ -75,6 +75,7 @@ class PagedCache(Pages):
 
     window: int | None = static()
     spare_pages: int = static()  # per example, besides those of its prompt
+    has_beams: bool = static(default=False)  # Until then, `lengths` may count a prompt's padding.
 
     @classmethod
     def create(
@@ -162,7 +163,7 @@ class PagedCache(Pages):
         return max(len(self.owner), self._pool_size(batch, 1))
 
     def expand(self, num_beams: int, steps: int) -> Self:
-        return self.replace(owned=repeat(self.owned, num_beams, axis=1))
+        return self.replace(owned=repeat(self.owned, num_beams, axis=1), has_beams=True)
 
     def reorder(self, parents: Array) -> Self:
         index = parents.at[self.owner].get(mode="clip")[..., None]
@@ -189,7 +190,7 @@ class PagedCache(Pages):
     def _tidied(self) -> Self:
         """Frees the slots that the next token can no longer see, and the pages that are empty."""
         owned = self.owned
-        if self.window is not None:
+        if self.window is not None and self.has_beams:
             lengths = self.lengths.at[self.owner].get(mode="clip")[:, None]
             owned &= (lengths - self.positions < self.window)[:, None]
         return self.replace(owned=owned, owner=jnp.where(owned.any((1, 2)), self.owner, FREE))

@@ -26,7 +26,7 @@ from jaxbeam.core.model import Model
 from jaxbeam.engine import programs
 from jaxbeam.engine.compilation import Program
 from jaxbeam.engine.sharding import is_local
-from jaxbeam.engine.tracing import ByIdentity, Traces
+from jaxbeam.engine.tracing import ByIdentity, Traces, as_key
 from jaxbeam.search.state import Search, State
 
 # Baking takes about as long as packing the weights in this many steps, whatever their size.
@@ -37,7 +37,7 @@ _MOST_LOOPS, _MOST_LOOPS_ASKED_FOR = 4, 8
 
 _lock = threading.RLock()
 _loops: dict[Hashable, "_Loop"] = {}  # those run least lately first
-_background = concurrent.futures.ThreadPoolExecutor(1, "jaxbeam-baking")
+_background = concurrent.futures.ThreadPoolExecutor(1, "jaxbeam-queue")
 
 # Recent JAX turns the large constants of a trace back into arguments, unless a global setting says
 # otherwise. It leaves those alone that a primitive makes while it is lowered.
@@ -111,8 +111,10 @@ class Runner:
             loop = _find(program, weights)
             may_wait = (is_asked_for or self._prepares) and not is_ending
             if loop.baked is None and (may_wait or loop.is_due):
-                shapes = jax.tree.map(_like, inputs)
-                compile_loop = functools.partial(_compile, program, shapes, weights)
+                plain, shapes = program.jitted.trace(*inputs), jax.tree.map(_like, inputs)
+                compile_loop = functools.partial(
+                    _compile, program, plain, shapes, weights, self._model, rows
+                )
                 _bake(loop, compile_loop, may_wait, is_asked_for)
             if baked := loop.baked:
                 return baked(*inputs)
@@ -163,38 +165,28 @@ def _bake(loop: _Loop, compile_loop: Callable[[], Any], may_wait: bool, is_asked
         loop.is_kept = False
         _make_room(loop.size, is_asked_for)
         loop.is_kept = True
-    task = functools.partial(_bake_quietly, loop, compile_loop, _settings())
-    if may_wait and is_asked_for:
+    # The context holds the traces of the caller's functions, which are not called again.
+    task = functools.partial(
+        contextvars.copy_context().run, _bake_quietly, loop, compile_loop, _settings()
+    )
+    with contextlib.suppress(RuntimeError):  # Python is ending, and starts no more threads.
+        if may_wait:
+            _in_new_thread(task)
+        else:
+            _background.submit(_in_new_thread, task)
+    if may_wait and is_asked_for and loop.baked is None:
         loop.baked = compile_loop()
-    elif may_wait:
-        task()
-    else:
-        with contextlib.suppress(RuntimeError):  # Python is ending, and starts no more threads.
-            # The context holds the traces of the caller's functions, which are not called again.
-            _background.submit(contextvars.copy_context().run, task)
 
 
-def _compile(program: Program, shapes: Any, weights: _Weights) -> Callable[..., Any]:
-    def run_baked(model: Model, search: Search, state: State, *controls: Array) -> Any:
-        leaves = jax.tree.leaves(model)
-        by_tracer = {id(leaves[index]): x for index, x in weights.items()}
-
-        def constant(x: Array, dtype: Any = None) -> Array:
-            if (known := by_tracer.get(id(x))) is None:
-                return x
-            return _embedded.bind(array=ByIdentity(weakref.ref(known.array)), dtype=known.dtype)
-
-        rows = state.history.shape[0] * state.history.shape[1]
-        return programs.run_loop(model.with_constants(constant, rows), search, state, *controls)
-
-    return program.like(run_baked).jitted.lower(*shapes).compile()
+def _in_new_thread(task: Callable[[], None]) -> None:
+    """JAX keeps the constants that a thread has lowered for as long as that thread lives."""
+    with concurrent.futures.ThreadPoolExecutor(1, "jaxbeam-baking") as thread:
+        thread.submit(task).result()
 
 
 def _bake_quietly(loop: _Loop, compile_loop: Callable[[], Any], settings: Hashable) -> None:
-    """Nobody asked for this, so if it cannot be done, the loop goes on as it is."""
+    """If this cannot be done, the loop goes on as it is."""
     if settings != _settings():  # One made by `with` holds in the caller's thread only.
-        return
-    if not threading.main_thread().is_alive():  # Python would wait for this before it ends.
         return
     try:
         from jax._src.config import persistent_cache_min_compile_time_secs
@@ -207,6 +199,41 @@ def _bake_quietly(loop: _Loop, compile_loop: Callable[[], Any], settings: Hashab
         return
     with _lock:
         loop.baked = baked if loop.is_kept else None
+
+
+def _compile(
+    program: Program, plain: Any, shapes: Any, weights: _Weights, model: Model, rows: int
+) -> Callable[..., Any]:
+    """Compiles the traced program `plain` with constant weights. It takes the same inputs."""
+
+    def replay(constants: Any, leaves: list[Array], *rest: Any) -> Any:
+        leaves = [_embed(weights[i].array) if i in weights else x for i, x in enumerate(leaves)]
+        outputs = core.jaxpr_as_fun(plain.jaxpr)(*jax.tree.leaves((constants, leaves, rest)))
+        return jax.tree.unflatten(jax.tree.structure(plain.out_info), outputs)
+
+    def rewrite(model: Model, *args: Any) -> Any:
+        leaves = jax.tree.leaves(model)
+        known = {id(leaves[index]): x for index, x in weights.items()}
+
+        def constant(x: Array, dtype: Any = None) -> Array:
+            return _embed(*known[id(x)]) if id(x) in known else x
+
+        return programs.run_loop(model.with_constants(constant, rows), *args)
+
+    # A model that computes differently with constants must be traced again. That is safe only if
+    # all the code in the loop still does what it did, in this thread too.
+    forms: Any = [
+        jax.tree.structure(x) for x in (model, model.with_constants(lambda x, *_: x, rows))
+    ]
+    if forms[0] != forms[1] or any(x.dtype != x.array.dtype for x in weights.values()):
+        again = program.like(programs.run_loop).jitted.trace(*shapes)
+        if as_key(again.jaxpr) == as_key(plain.jaxpr):
+            return program.like(rewrite).jitted.lower(*shapes).compile()
+    return jax.jit(replay, donate_argnums=program.donated).lower(*shapes).compile()
+
+
+def _embed(array: Array, dtype: Any = None) -> Array:
+    return _embedded.bind(array=ByIdentity(weakref.ref(array)), dtype=dtype or array.dtype)
 
 
 def _make_room(size: int, is_asked_for: bool) -> None:

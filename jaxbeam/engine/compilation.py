@@ -97,7 +97,8 @@ class Program:
             return fn(*map(jax.tree.unflatten, structures, leaves))
 
         on_leaves.__name__ = fn.__name__
-        self.jitted: Any = jax.jit(on_leaves, donate_argnums=[index + 1 for index in donate])
+        self.donated = [index + 1 for index in donate]
+        self.jitted: Any = jax.jit(on_leaves, donate_argnums=self.donated)
         self._shapes: Any = None
         self._uses, self._form = uses, (structures, donate)
 

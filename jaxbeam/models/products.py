@@ -60,13 +60,14 @@ def select_outputs(head: Mapping[str, Any], ids: Array) -> dict[str, Any]:
 
 
 def baked(params: Any, constant: Callable[..., Array], rows: int) -> Any:
-    """Returns `params` with `constant` applied to each matrix of a product, and marked "baked"."""
+    """Returns `params` with `constant` applied to each matrix. int8 is marked "baked"."""
     if not isinstance(params, Mapping):
         return params
     if "exact" in params and rows > _MOST_ROWS_IN_TERMS:
         return {**params, "exact": constant(params["exact"], jnp.float32)}
     if matrices := params.keys() & {"kernel", "exact", "by_output"}:
-        return {**params, "baked": None} | {name: constant(params[name]) for name in matrices}
+        mark = {"baked": None} if "scale" in params else {}
+        return {**params, **mark} | {name: constant(params[name]) for name in matrices}
     return {name: baked(x, constant, rows) for name, x in params.items()}
 
 

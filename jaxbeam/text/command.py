@@ -85,8 +85,7 @@ def command(
 
     from jaxbeam.text import job
 
-    # Programs with baked weights are as large as the model, and not worth storing.
-    if not jax.config.values["jax_compilation_cache_dir"] and not values["bake_weights"]:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         home = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
         jax.config.update("jax_compilation_cache_dir", str(home / "jaxbeam"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -131,7 +131,8 @@ class Pipeline:
         values = self.settings(**overrides)
         prompts = self._encode_all(texts, values)
         search, options = self._keywords(range(len(prompts)), {"return_extras": False} | values)
-        search.prepare(self.model, prompts, **options)
+        if prompts:
+            search.prepare(self.model, prompts, **options)
 
     def settings(self, **overrides: Any) -> dict[str, Any]:
         """Returns every setting, as a call with these keywords would have it."""

@@ -1,4 +1,6 @@
+import concurrent.futures
 import gc
+import re
 import threading
 
 import jax
@@ -73,7 +75,7 @@ def test_a_loop_in_steady_use_is_baked_while_searches_go_on(baked, monkeypatch):
         gate.set()
     wait()
     ((thread, _),) = baked
-    assert thread is not threading.current_thread()
+    assert not thread.is_alive()
     (loop,) = baking._loops.values()
     steps = loop.steps
     assert_same(search(model), expected)
@@ -93,7 +95,7 @@ def test_asked_for_it_is_done_at_once_and_the_weights_are_no_arguments(
     result = jb.beam_search(model, tiny.PROMPTS, max_new_tokens=20)
     assert_same(result, jb.beam_search(tiny_model("gpt2"), tiny.PROMPTS, max_new_tokens=20))
     ((thread, text),) = baked
-    assert thread is threading.current_thread()
+    assert not thread.is_alive(), "JAX keeps a thread's constants while it lives"
     entry, shape = text[text.index("\nENTRY") :], f"f32[{tiny.WIDTH},{tiny.VOCAB}]{{1,0}}"
     assert f"{shape} constant(" in text
     assert f"{shape} parameter(" not in entry
@@ -161,3 +163,43 @@ def test_a_failure_in_the_background_harms_no_search(baked, monkeypatch):
         assert_same(search(model), expected)
         wait()
     assert baked == [0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_rewritten", [False, True])
+def test_baking_does_not_see_what_code_would_do_in_another_thread(baked, is_rewritten):
+    local = threading.local()
+
+    class Steered(Walker):
+        is_baked: bool = jb.static(default=False)
+
+        def extend(self, tokens, cache):
+            return jb.Output(self.table[tokens] * getattr(local, "gain", 1)), cache
+
+        def with_constants(self, constant, rows):
+            return self.replace(table=constant(self.table), is_baked=is_rewritten)
+
+    local.gain, model = -3, Steered(walker().table, jb.Traits())
+    expected = search(model)
+    for _ in range(2):
+        assert_same(search(model), expected)
+        wait()
+    assert kept() == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt2", "t5"])
+def test_baked_int8_weights_are_on_the_side_that_is_packed(baked, checkpoint, name):
+    model = jb.models.load(checkpoint(name), "int8", bake_weights=True)
+    jb.beam_search(model, [[2]], max_new_tokens=4, batch_size=1)
+    assert re.search(rf"= s32\[4,{tiny.VOCAB}\]\S* dot\(", baked[0][1])
+
+
+@pytest.mark.slow
+def test_a_search_goes_on_while_python_is_ending(baked, monkeypatch):
+    (ended := concurrent.futures.ThreadPoolExecutor(1)).shutdown()
+    model = walker()
+    with monkeypatch.context() as patch:
+        patch.setattr(baking, "_background", ended)
+        assert_same(search(model), search(model))
+    assert [loop.is_kept for loop in baking._loops.values()] == [True]

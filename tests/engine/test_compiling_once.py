@@ -21,9 +21,10 @@ def test_lengths_limits_and_stop_sequences_share_one_program(tiny_model, compile
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "t5"])
+@pytest.mark.parametrize("window", [None, 5])
 @pytest.mark.parametrize("lengths", [[64], [65], [500], [1, 130, 33]], ids=str)
-def test_prompts_read_in_pieces_give_what_one_pass_gives(tiny_model, name, lengths):
-    rng, model = np.random.default_rng(0), tiny_model(name)
+def test_prompts_read_in_pieces_give_what_one_pass_gives(tiny_model, name, lengths, window):
+    rng, model = np.random.default_rng(0), tiny_model(name, attention_window=window)
     prompts, sources = (
         [rng.integers(2, 260, n).tolist() for n in x] for x in (lengths, lengths[::-1])
     )
