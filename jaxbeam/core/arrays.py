@@ -173,14 +173,19 @@ def highest(x: Array, k: int) -> tuple[Array, Array]:
 def while_loop(
     keep_going: Callable[[Tree], Any], body: Callable[[Tree], Tree], start: Tree, *, like: Any
 ) -> Tree:
-    """`lax.while_loop` that also works in `shard_map`.
+    """`lax.while_loop` that also works in `shard_map`."""
+    return lax.while_loop(keep_going, body, varying_like(start, like))
+
+
+def varying_like(start: Tree, like: Any) -> Tree:
+    """Returns a loop's first carry in a form that `shard_map` accepts.
 
     There JAX refuses a carry that is the same on all devices at first and differs after a step. A
     select that changes no value marks every leaf as differing wherever a leaf of `like` does.
     """
     if not jax.sharding.get_abstract_mesh().manual_axes:
-        return lax.while_loop(keep_going, body, start)
+        return start
     marker = jnp.bool_(True)
     for leaf in jax.tree.leaves(like):
         marker &= jnp.zeros_like(leaf, jnp.bool_, shape=())
-    return lax.while_loop(keep_going, body, jax.tree.map(lambda x: jnp.where(marker, x, x), start))
+    return jax.tree.map(lambda x: jnp.where(marker, x, x), start)
