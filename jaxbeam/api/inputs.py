@@ -38,6 +38,9 @@ def read_inputs(
     traits: Traits, prompt: Any, prompt_mask: Any, source: Any, source_mask: Any, new_tokens: Any
 ) -> tuple[Tokens, Any]:
     """Returns the decoder's prompt and the source, if `new_tokens` ([] or [B]) fit after them."""
+    if source is None and prompt_mask is None and _is_features(prompt, traits):
+        batch = len(jax.tree.leaves(prompt)[0])
+        prompt, source = np.full((batch, 1), traits.start_id, np.int32), prompt
     given = _not_empty("prompt", read_tokens("prompt", prompt, prompt_mask))
     batch = len(given.ids)
     if source is None and source_mask is not None:
@@ -62,6 +65,15 @@ def is_id_lists(source: Any) -> bool:
         )
         and all(np.ndim(row[0]) == 0 for row in source if len(row))
     )
+
+
+def _is_features(prompt: Any, traits: Traits) -> bool:
+    """Says whether an encoder-decoder's `prompt` is a source other than ids."""
+    if traits.start_id is None or traits.source_vocab_size is not None:
+        return False
+    if hasattr(prompt, "shape"):
+        return prompt.ndim > 2 or (prompt.ndim == 2 and prompt.dtype.kind not in "iu")
+    return isinstance(prompt, dict) and bool(prompt)
 
 
 def _read_source(source: Any, mask: Any, traits: Traits, batch: int) -> Any:
