@@ -10,7 +10,7 @@ from jax import Array
 from jaxbeam.api.inputs import read_inputs
 from jaxbeam.cache.tree import Cache
 from jaxbeam.core import topk
-from jaxbeam.core.arrays import as_arrays, repeat, resize
+from jaxbeam.core.arrays import as_arrays, repeat
 from jaxbeam.core.model import Model, Tokens, checked_model, real_logits
 from jaxbeam.engine.call import exact_sizes
 from jaxbeam.engine.compilation import Compiled
@@ -40,10 +40,10 @@ def check_model(
     Args:
         model: The model as a search would get it.
         prompt: Prompts of one length. Use at least two different ones, to test the batch axes.
-        forward: Maps `tokens` [rows, T] to causal logits [rows, T, V], without a cache. For a
-            model with a source it maps `(source, tokens)`.
+        forward: Maps `tokens` [rows, T] to the logits [rows, T, V] that follow each, without a
+            cache. For a model with a source it maps `(source, tokens)`.
         source: As in the searches.
-        steps: How many random tokens to add.
+        steps: How many random tokens to add. None is the model's `pad_id`.
         atol: The largest difference in log-probability that passes. bfloat16 needs about 0.1.
 
     Returns:
@@ -69,8 +69,11 @@ def check_model(
     for index in range(steps + 1):
         log_probs, cache = _step(model, tokens[:, -1:], cache, parents, traces=traces)
         cached = np.asarray(log_probs)
-        # At one length throughout, so that `forward` compiles once.
-        full = np.asarray(forward(*sources, resize(tokens, sizes.length)), np.float32)
+        # At one length throughout, so that `forward` compiles once. Real tokens follow even the
+        # last one, because a model that shifts its input masks each position by the next token.
+        width = min(sizes.length + 1, model.traits.max_length or 2**31)
+        later = _draw(random, cached.shape[1], model, (len(tokens), width - tokens.shape[1]))
+        full = np.asarray(forward(*sources, np.append(tokens, later, 1)), np.float32)
         full = full[:, tokens.shape[1] - 1, : cached.shape[1]]
         with np.errstate(invalid="ignore"):
             full = full - np.logaddexp.reduce(np.float64(full), axis=1, keepdims=True)
@@ -81,10 +84,14 @@ def check_model(
         if index >= _STEPS_BEFORE_REORDERING:
             parents = np.tile(np.array([2, 0, 0] if index % 2 else [1, 2, 0], np.int32), (batch, 1))
             tokens = tokens[(parents + _BEAMS * np.arange(batch)[:, None]).ravel()]
-        tokens = np.append(
-            tokens, random.integers(cached.shape[1], size=(len(tokens), 1), dtype=np.int32), 1
-        )
+        tokens = np.append(tokens, _draw(random, cached.shape[1], model, (len(tokens), 1)), 1)
     return worst
+
+
+def _draw(random: Any, vocab_size: int, model: Model, shape: tuple[int, int]) -> np.ndarray:
+    """Returns random tokens other than `pad_id`, which a full forward pass may mask."""
+    tokens = np.arange(vocab_size, dtype=np.int32)
+    return random.choice(tokens[tokens != model.traits.pad_id], shape)
 
 
 @Compiled
@@ -110,7 +117,8 @@ def _explain(gaps: np.ndarray, atol: float, position: int, step: int) -> str:
         when = "before any reordering"
         cause = (
             "positions do not advance with the cache, a mask is wrong when decoding (in NNX, "
-            "is_causal=True with decode=True), or a cache leaf has the wrong batch axis"
+            "is_causal=True with decode=True), a cache leaf has the wrong batch axis, or forward "
+            "shifts its input or is not causal"
         )
     return (
         f"Cached and full log-probabilities differ by {gaps[row]:.3g} at position {position} of "

@@ -1,5 +1,6 @@
 """Key-value caches in which nothing moves when beams change places."""
 
+from collections.abc import Callable
 from typing import Self
 
 import jax
@@ -139,8 +140,11 @@ class KVCache(CacheNode):
         *,
         layer: int = 0,
         bias: Array | None = None,
+        attention_fn: Callable[..., tuple[Array, Array | None]] = attention.attend,
     ) -> tuple[Array, Self]:
         """Stores `keys` and `values` [rows, t, G, D], and attends with scaled `queries`.
+
+        `bias` broadcasts to [B, H, K, t, S]. `attention_fn` replaces `cache.attention.attend`.
 
         Returns:
             The output [rows, t, H, D], and the new cache.
@@ -163,8 +167,14 @@ class KVCache(CacheNode):
         overflow = (claim.slots == size).reshape(*queries.shape[:2], 1, 1)
         queries = jnp.where(overflow, jnp.nan, queries)
         stored = cache.keys[layer], cache.values[layer]
-        output, _ = attention.attend(queries, *stored, claim.visible, bias)
+        output, _ = attention_fn(queries, *stored, claim.visible, bias)
         return self._without_spares(output), cache
+
+    def by_slot(self, table: Array) -> Array:
+        """Reads `table` [rows, H, t, positions] at each slot's position. Returns [B, H, K, t, S]."""
+        by_beam = self._with_spares(table).reshape(*self.owned.shape[:2], *table.shape[1:])
+        read = jax.vmap(lambda x, index: jnp.take(x, index, axis=-1, mode="clip"))
+        return read(by_beam, self.positions).swapaxes(1, 2)
 
     def indirection(self, length: int) -> Array:
         """Returns [B, K, length]: the slot that holds each position of each beam, or -1."""

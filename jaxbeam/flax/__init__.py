@@ -12,6 +12,9 @@ def from_linen(
     *,
     call: str | Callable[..., Any] | None = None,
     encode: str | Callable[..., Any] | None = None,
+    embed: str | Callable[..., Any] | None = None,
+    aliases: Mapping[str, str] | None = None,
+    rngs: Mapping[str, Any] | None = None,
     start_id: int | None = None,
     eos_id: int | Sequence[int] | None = None,
     pad_id: int = 0,
@@ -26,10 +29,11 @@ def from_linen(
     the module is used, with its `decode` and `deterministic` fields set, or those of its `config`.
     A module that keeps no cache reads the whole sequence at each step.
 
-    The module gets these inputs if its signature names them: `positions` [rows, t], `decode=True`,
-    `deterministic=True`, `train=False`, the search's `source` with a row for each row, and for a
-    source of ids `source_mask` [rows, S], which may also be called `mask`, `src_mask`,
-    `memory_mask` or `encoder_mask`.
+    A parameter with one of these exact names gets that input: `positions` [rows, t], `decode=True`,
+    `deterministic=True`, `train=False` (or `training`, `is_training`), the search's `source` with a
+    row for each row, and for a source of ids `source_mask` [rows, S] (or `src_mask`, `memory_mask`,
+    `encoder_mask`, and in the encoder `mask`). Any other is refused where its default might be
+    wrong, until `aliases` or a constant settles it.
 
     Args:
         module: The module.
@@ -37,6 +41,12 @@ def from_linen(
         call: The decoder: a method's name, or a function `(module, tokens, ...)`. The default is
             `__call__`, or with `encode` the method `decode`, whose second input is the encoding.
         encode: The encoder: a method's name, or a function `(module, source, ...)`.
+        embed: For soft prompts: the name of a method or layer, or a function `(module, tokens)`,
+            that returns embeddings [rows, t, width]. `call` then takes embeddings, and the source,
+            or what `encode` makes of it, is embeddings that precede the prompt's.
+        aliases: Other names for the inputs above, such as `{"position_ids": "positions"}`.
+        rngs: Keys for the module's random streams, the same at each step. They are needed only if
+            the logits depend on them.
         start_id: The decoder's first token. With it, a search without `source` reads its prompt as
             the source.
         eos_id: The id, or ids, that end an output unless the search says otherwise.
@@ -44,7 +54,7 @@ def from_linen(
         vocab_size: The real size of a padded vocabulary. Prompts with larger ids are refused.
         max_length: The model's context. A search that needs more is refused.
         prefill_chunk: How many prompt tokens the module can take per call. A module whose only
-            state is beam-aware attention reads its prompt in one pass without this.
+            state is attention layers and counters reads its prompt in one pass without this.
         **constants: More keywords for the module's methods.
 
     Returns:
@@ -60,8 +70,8 @@ def from_linen(
     from jaxbeam.flax import adapter, linen_adapter
 
     return adapter.adapt(
-        linen_adapter.framework(module, variables),
-        adapter.Calls.of(call, encode, constants),
+        linen_adapter.framework(module, variables, rngs),
+        adapter.Calls.of(call, encode, embed, aliases, constants),
         Traits(
             start_id=start_id,
             eos_id=eos_id,
@@ -80,6 +90,8 @@ def from_nnx(
     init_cache: Callable[[Any, int, int], None] | None = None,
     call: str | Callable[..., Any] | None = None,
     encode: str | Callable[..., Any] | None = None,
+    embed: str | Callable[..., Any] | None = None,
+    aliases: Mapping[str, str] | None = None,
     start_id: int | None = None,
     eos_id: int | Sequence[int] | None = None,
     pad_id: int = 0,
@@ -91,16 +103,16 @@ def from_nnx(
     """Makes a model from an NNX module that maps tokens [rows, t] to logits [rows, t, V].
 
     A copy of the module is used, in evaluation mode. Its attention layers get their caches, stacked
-    layers too, unless they have `decode=False`. A module that keeps no cache reads the whole
-    sequence at each step. Its inputs, and the keywords not listed here, are as in `from_linen`.
+    layers too. A module that keeps no cache reads the whole sequence at each step. Its inputs, and
+    the keywords not listed here, are as in `from_linen`.
 
     Args:
         module: The module, which is not changed.
         cache_filter: The variables that change from step to step. By default, all that are not
             parameters, batch statistics or random state.
         init_cache: A function `(module, batch_size, max_length)` that allocates any other state.
-            By default, each submodule's own `init_cache` is called, with those two by name or with
-            `input_shape`.
+            By default, each submodule's own `init_cache` is called, with `batch_size` (or `batch`),
+            `max_length` (or `max_len`, `length`) and `input_shape`, as far as it names them.
 
     Returns:
         The model: a pytree of the module's variables as they are now.
@@ -109,7 +121,7 @@ def from_nnx(
 
     return adapter.adapt(
         nnx_adapter.framework(module, cache_filter, init_cache),
-        adapter.Calls.of(call, encode, constants),
+        adapter.Calls.of(call, encode, embed, aliases, constants),
         Traits(
             start_id=start_id,
             eos_id=eos_id,

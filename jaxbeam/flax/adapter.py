@@ -1,8 +1,9 @@
 """What the Linen and NNX adapters share."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +11,17 @@ from jax import Array
 
 from jaxbeam.adapters.closures import Sequences, Uncached
 from jaxbeam.adapters.retraced import Retraced
-from jaxbeam.cache.kv_cache import KVCache
-from jaxbeam.cache.node import PerRow, is_node
-from jaxbeam.cache.tree import Cache, probe_axes
+from jaxbeam.cache.node import PerRow
 from jaxbeam.core import checks
 from jaxbeam.core.arrays import arange, as_arrays, take
 from jaxbeam.core.model import Model, Output, Tokens, Traits
 from jaxbeam.core.pytree import PyTree, static
+from jaxbeam.flax import passes, state
 from jaxbeam.flax.calls import Calls
 from jaxbeam.flax.constants import Constant
+from jaxbeam.flax.dataflow import Dataflow
+from jaxbeam.flax.sharing import SeveralPositions
+from jaxbeam.flax.state import ModuleCache
 
 OnModule = Callable[..., Any]
 """A function of the live module."""
@@ -35,11 +38,15 @@ class Framework(PyTree):
         """Says whether the module holds nothing but its variables and plain settings."""
         raise NotImplementedError
 
-    def run(self, fn: OnModule) -> Any:
-        """Calls `fn` on the module, without a cache."""
+    def with_spare_key(self, key: Array) -> Self:
+        """Returns the module with `key` for the random streams that the user has not given."""
+        return self
+
+    def run(self, fn: OnModule, decode: bool) -> Any:
+        """Calls `fn` on the module without a cache, in decode mode or else as it was given."""
         raise NotImplementedError
 
-    def allocate(self, fn: OnModule, batch: int, length: int) -> Any:
+    def allocate(self, fn: OnModule, batch: int, length: int, is_told_to_decode: bool) -> Any:
         """Returns the cache before any token. `fn(module, t)` calls the decoder on t tokens."""
         raise NotImplementedError
 
@@ -48,11 +55,8 @@ class Framework(PyTree):
         raise NotImplementedError
 
 
-class _ModuleCache(PyTree):
-    module: Cache  # the module's own
-    positions: Array  # [rows]: of the next token
-    inputs: PerRow  # what the decoder is given of the source
-    is_beam_aware: bool = static()  # All that changes in `module` are `KVCache`s.
+class _Undecodable(Sequences):
+    """The sequences of a module that cannot take one token at a time, and so is left as given."""
 
 
 class ModuleModel(Model):
@@ -62,41 +66,50 @@ class ModuleModel(Model):
     calls: Constant
     traits: Traits = static()
 
-    def init_cache(self, batch: int, length: int, source: Any) -> _ModuleCache | Sequences:
-        inputs = self._decoder_inputs(source)
-        own = self._allocate(batch, length, inputs)
-        parts, axes = jax.tree.leaves(own, is_leaf=is_node), None
-        changing = [part for part in parts if isinstance(part, KVCache)]
-        if not all(map(is_node, parts)):  # Of plain arrays, only tracing the module can tell.
-            changing += self._changing_arrays(own, batch, inputs)
-            one_more = jax.tree.map(lambda x: jnp.concatenate([x, x[:1]]), inputs)
-            larger = jax.eval_shape(lambda: self._allocate(batch + 1, length, one_more))
-            axes = probe_axes(own, larger)
-        if not changing:
-            return self._uncached().init_cache(batch, length, inputs)
-        # The search makes room in these for the prompt, and for more as beams need it.
-        module = Cache.of(_map_kv(lambda node: node.emptied(0), own), axes, batch)
-        positions = jnp.zeros(batch, jnp.int32)
-        return _ModuleCache(module, positions, PerRow(inputs), all(map(is_node, changing)))
+    def init_cache(self, batch: int, length: int, source: Any) -> ModuleCache | Sequences:
+        calls: Calls = self.calls.value
+        inputs, cause = self._decoder_inputs(source), None
+        soft = inputs.get("soft_prompt")
+        filled = 0 if soft is None else soft.shape[1]
+        if filled and filled + length > (self.traits.max_length or 2**31):
+            raise ValueError(
+                f"The soft prompt, prompt and max_new_tokens need {filled + length} positions, but "
+                f"the model's context holds {self.traits.max_length}."
+            )
+        try:
+            own = {name: x for name, x in inputs.items() if name != "soft_prompt"}
+            cache = self._new_cache(batch, filled + length, own)
+        except SeveralPositions as error:
+            cache, cause = None, error
+        counts = cache is not None and cache.is_foreseeable and cache.has_counter
+        calls.check_defaults(self.framework.example(), cache is not None, counts)
+        if cache is None:
+            return self._sequences(batch, length, inputs, cause)
+        if soft is None:
+            return cache
+        cache = cache.replace(module=cache.module.reserve(filled))
+        cache = self._read(soft, jnp.full(batch, filled, jnp.int32), cache)
+        return cache.replace(module=cache.module.replace(filled=filled))
 
     def extend(self, tokens: Array, cache: Any) -> tuple[Output, Any]:
         if isinstance(cache, Sequences):
-            return self._uncached().extend(tokens, cache)
-        positions = cache.positions[:, None] + arange(tokens.shape[1], 2)
-        logits, own = self._decode(tokens, positions, cache.inputs.value, cache.module.value)
-        module = cache.module.replace(value=own)
-        return Output(logits), cache.replace(module=module, positions=positions[:, -1] + 1)
+            return self._uncached(cache).extend(tokens, cache)
+        logits, cache = passes.extend(self._step, tokens, cache)
+        return Output(logits), cache
 
     def prefill(self, prompt: Tokens, cache: Any) -> tuple[None, Any] | None:
         if isinstance(cache, Sequences):
-            return self._uncached().prefill(prompt, cache)
-        if not cache.is_beam_aware:
-            return None
+            return self._uncached(cache).prefill(prompt, cache)
         # The logits of every prompt position would cost more than one more step, so none are used.
-        positions = jnp.where(prompt.mask, arange(prompt.ids.shape[1], 2), 0)
-        _, own = self._decode(prompt.ids, positions, cache.inputs.value, cache.module.value)
-        own = _map_kv(lambda node: node.truncate(prompt.lengths), own)
-        return None, cache.replace(module=cache.module.replace(value=own), positions=prompt.lengths)
+        return (None, self._read(prompt.ids, prompt.lengths, cache)) if cache.is_ragged else None
+
+    def _read(self, prompt: Array, lengths: Array, cache: ModuleCache) -> ModuleCache:
+        return passes.prefill(self._step, prompt, lengths, cache, self.traits.tokens_per_call)
+
+    def _step(self, x: Array, positions: Array, inputs: Any, own: Any) -> tuple[Array, Any]:
+        return self.framework.run_cached(
+            lambda module: self.calls.value.decode(module, x, positions, inputs), own
+        )
 
     def _decoder_inputs(self, source: Any) -> dict[str, Any]:
         calls: Calls = self.calls.value
@@ -114,44 +127,92 @@ class ModuleModel(Model):
                 "source": jnp.where(source.mask, source.ids, padding),
                 "source_mask": source.mask,
             }
+        elif getattr(source, "ndim", 0) == 2 and jnp.issubdtype(source.dtype, jnp.integer):
+            inputs["source_mask"] = jnp.ones(source.shape, jnp.bool_)
         if calls.encoder is not None:
-            inputs["encoded"] = self.framework.run(lambda module: calls.encode(module, inputs))
+            self._trace(lambda model: model._encode(inputs))
+            inputs["encoded"] = self._encode(inputs)
+        if calls.embedder is not None:
+            inputs["soft_prompt"] = soft = inputs.pop("encoded", inputs["source"])
+            if getattr(soft, "ndim", 0) != 3:
+                raise ValueError(
+                    "With embed, the source, or what encode makes of it, must be embeddings "
+                    f"[batch, length, width]; got {jax.tree.map(jnp.shape, soft)}."
+                )
         return calls.wanted(self.framework.example(), inputs)
 
-    def _decode(self, tokens: Array, positions: Array, inputs: Any, own: Any) -> tuple[Array, Any]:
-        return self.framework.run_cached(
-            lambda module: self.calls.value.decode(module, tokens, positions, inputs), own
-        )
+    def _encode(self, inputs: dict[str, Any]) -> Any:
+        return self.framework.run(lambda module: self.calls.value.encode(module, inputs), False)
+
+    def _new_cache(self, batch: int, length: int, inputs: dict[str, Any]) -> ModuleCache | None:
+        def step(model: Self, own: Any) -> tuple[Any, Array]:
+            zeros = jnp.zeros((batch, 1), jnp.int32)
+            return model._step(zeros, zeros, inputs, own)[::-1]
+
+        def larger(model: Self) -> Any:
+            one_more = jax.tree.map(lambda x: jnp.concatenate([x, x[:1]]), inputs)
+            return model._allocate(batch + 1, length, one_more)
+
+        own = self._allocate(batch, length, inputs)
+        if not jax.tree.leaves(own):
+            return None
+        trace = functools.partial(self._trace, step)
+        return state.arrange(own, self._trace(larger).shapes, batch, inputs, trace)
 
     def _allocate(self, batch: int, length: int, inputs: dict[str, Any]) -> Any:
+        calls: Calls = self.calls.value
+
         def decode(module: Any, steps: int = length) -> Array:
             positions = jnp.broadcast_to(arange(steps, 2), (batch, steps))
-            return self.calls.value.decode(module, jnp.zeros_like(positions), positions, inputs)
+            return calls.decode(module, jnp.zeros_like(positions), positions, inputs)
 
-        return as_arrays(self.framework.allocate(decode, batch, length))
+        is_told = calls.is_told_to_decode(self.framework.example())
+        return as_arrays(self.framework.allocate(decode, batch, length, is_told))
 
-    def _changing_arrays(self, own: Any, batch: int, inputs: dict[str, Any]) -> list[Any]:
-        """Lists the arrays of the module's cache that a step writes to."""
-        changing: list[Any] = []
+    def _trace(self, fn: Callable[..., Any], *args: Any) -> Dataflow:
+        """Traces `fn(self, *args)`, and refuses a result that depends on a key that nobody gave."""
 
-        def step(own: Any) -> None:
-            zeros = jnp.zeros((batch, 1), jnp.int32)
-            _, new = self._decode(zeros, zeros, inputs, jax.tree.map(lambda x: x, own))
-            parts = (jax.tree.leaves(x, is_leaf=is_node) for x in (own, new))
-            pairs = zip(*parts, strict=True)
-            changing.extend(old for old, new in pairs if not (is_node(old) or old is new))
+        def with_key(args: Any, key: Array) -> Any:
+            return fn(self.replace(framework=self.framework.with_spare_key(key)), *args)
 
-        jax.eval_shape(step, own)
-        return changing
-
-    def _uncached(self) -> Uncached:
-        def last_logits(tokens: Array, lengths: Array, inputs: dict[str, Any]) -> Array:
-            positions = jnp.broadcast_to(arange(tokens.shape[1], 2), tokens.shape)
-            positions = jnp.where(positions < lengths[:, None], positions, 0)
-            logits = self.framework.run(
-                lambda module: self.calls.value.decode(module, tokens, positions, inputs)
+        flow = Dataflow(with_key, args, jax.eval_shape(jax.random.key, 0))
+        if flow.needs()[-1]:
+            raise ValueError(
+                "The module's result depends on random numbers. If that is dropout, turn it off "
+                "with the module's own field or keyword. Otherwise pass rngs={name: key} to "
+                "from_linen."
             )
-            return take(logits, lengths[:, None] - 1)[:, 0]
+        return flow
+
+    def _sequences(self, batch: int, length: int, inputs: Any, cause: Exception | None) -> Any:
+        empty = Tokens(jnp.zeros((batch, length), jnp.int32), jnp.zeros(batch, jnp.int32))
+        cache = (Sequences if cause is None else _Undecodable)(empty, PerRow(inputs))
+        try:
+            self._trace(lambda model: model.extend(empty.ids[:, :1], cache)[0])
+        except Exception as error:
+            if cause is None:
+                raise
+            raise ValueError(
+                f"{cause} If the module puts a soft prompt before its tokens, leave that to the "
+                "adapter, with embed=. Or build it with decode=False, to decode without a cache."
+            ) from error
+        return cache
+
+    def _uncached(self, cache: Sequences) -> Uncached:
+        calls: Calls = self.calls.value
+        decode = not isinstance(cache, _Undecodable)
+
+        def last_logits(tokens: Array, lengths: Array, inputs: dict[str, Any]) -> Array:
+            def forward(module: Any) -> Array:
+                x, ends = tokens, lengths[:, None]
+                if (soft := inputs.get("soft_prompt")) is not None:
+                    x = jnp.concatenate([soft, calls.embed(module, tokens)], axis=1)
+                    ends += soft.shape[1]
+                positions = jnp.where(arange(x.shape[1], 2) < ends, arange(x.shape[1], 2), 0)
+                logits = calls.decode(module, x, positions, inputs | {"decode": decode})
+                return take(logits, ends - 1)[:, 0]
+
+            return self.framework.run(forward, decode)
 
         return Uncached(last_logits, self.traits)
 
@@ -171,9 +232,8 @@ def adapt(framework: Framework, calls: Calls, traits: Traits, prefill_chunk: int
     )
     model = ModuleModel(framework, Constant(calls), traits)
     if not traits.takes_source:  # So that a module that cannot be called is refused at once.
-        jax.eval_shape(lambda model: model._allocate(2, 2, {}), model)
+        if calls.has_open_inputs(module):
+            jax.eval_shape(lambda model: model.init_cache(2, 2, None), model)
+        else:
+            jax.eval_shape(lambda model: model._allocate(2, 2, {}), model)
     return model if framework.is_plain() and model.calls.is_plain else Retraced.of(model)
-
-
-def _map_kv(fn: Callable[[KVCache], KVCache], cache: Any) -> Any:
-    return jax.tree.map(lambda x: fn(x) if isinstance(x, KVCache) else x, cache, is_leaf=is_node)

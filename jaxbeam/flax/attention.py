@@ -1,6 +1,7 @@
 """The part of beam-aware attention between its projections, for Linen and NNX alike."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array
@@ -19,8 +20,8 @@ def attend_uncached(
     keys: Array,
     values: Array,
     mask: Array | None,
-    rotary: Rotary,
-    window: int | None,
+    rotary: Rotary = None,
+    window: int | None = None,
     causal: bool = False,
 ) -> Array:
     """Attends over a whole sequence with Flax's own function, as in training."""
@@ -37,9 +38,18 @@ def attend_uncached(
 
 
 def attend_to_past(
-    cache: KVCache, queries: Array, keys: Array, values: Array, mask: Array | None, rotary: Rotary
+    stock: Callable[..., Array] | None,
+    cache: KVCache,
+    queries: Array,
+    keys: Array,
+    values: Array,
+    mask: Array | None,
+    rotary: Rotary,
 ) -> tuple[Array, KVCache]:
-    """Causal self-attention. A mask over the new tokens says nothing more, and is not used."""
+    """Causal self-attention. A mask over the new tokens says nothing more, and is not used.
+
+    `stock` is Flax's function, if the layer has settings that only that one honours.
+    """
     if mask is not None and mask.shape[-1] != queries.shape[1]:
         raise ValueError(
             f"When decoding, beam-aware self-attention is causal and takes no mask over the cache; "
@@ -49,18 +59,45 @@ def attend_to_past(
     claim, cache = cache.claim(queries.shape[1])
     if rotary is not None:
         queries, keys = (_rotate(x, claim.positions, rotary) for x in (queries, keys))
+    if stock is not None:
+        return cache.attend(claim, queries, keys, values, attention_fn=partial(_through, stock))
     return cache.attend(claim, queries * queries.shape[-1] ** -0.5, keys, values)
 
 
-def attend_to_source(source: SourceCache, queries: Array, mask: Array | None) -> Array:
-    """Cross-attention. `mask` broadcasts to [rows, H, t, S]."""
+def attend_to_source(
+    stock: Callable[..., Array] | None, source: SourceCache, queries: Array, mask: Array | None
+) -> Array:
+    """Cross-attention. `mask` broadcasts to [rows, H, t, S], and `stock` is as above."""
     batch = len(source.keys)
     visible = jnp.ones((1, 1, 1, 1), jnp.bool_) if mask is None else _per_head(mask) != 0
     by_beam = visible.reshape(batch if len(visible) > 1 else 1, -1, *visible.shape[1:]).swapaxes(
         1, 2
     )
+    if stock is not None:
+        return _through(stock, queries, source.keys, source.values, by_beam)[0]
     scaled = queries * queries.shape[-1] ** -0.5
     return source.attend(scaled, by_beam)[0]
+
+
+def _through(
+    stock: Callable[..., Array],
+    queries: Array,
+    keys: Array,
+    values: Array,
+    visible: Array,
+    bias: None = None,
+) -> tuple[Array, None]:
+    """`cache.attention.attend` by Flax's function, to which an example's beams are its queries."""
+    (rows, steps, heads, depth), (batch, _, slots, _) = queries.shape, keys.shape
+    visible = jnp.broadcast_to(visible, (batch, visible.shape[1], rows // batch, steps, slots))
+    mixed = attend_uncached(
+        stock,
+        queries.reshape(batch, -1, heads, depth),
+        keys.swapaxes(1, 2),
+        values.swapaxes(1, 2),
+        visible.reshape(*visible.shape[:2], -1, slots),
+    )
+    return mixed.reshape(queries.shape), None
 
 
 def check_settings(

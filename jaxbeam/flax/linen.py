@@ -1,6 +1,7 @@
 """Beam-aware attention for Linen."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         num_kv_heads: Fewer heads for keys and values, each shared by a group of query heads.
         rotary: The base of rotary positions, or a function of `(x, positions)`.
         window: Each token attends to this many positions, its own included.
-        cross: It attends to an encoder. With `decode`, those keys are computed once per example.
+        cross: It attends to an encoder. In a search, those keys are computed once per example.
     """
 
     num_kv_heads: int | None = None
@@ -39,6 +40,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         inputs_k: Array | None = None,
         inputs_v: Array | None = None,
         *,
+        inputs_kv: Array | None = None,
         mask: Array | None = None,
         deterministic: bool | None = None,
         dropout_rng: Array | None = None,
@@ -51,21 +53,25 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         attention.check_settings(
             self.num_heads, key_heads, self.cross, self.rotary, self.window, is_stock
         )
-        inputs_k = inputs_q if inputs_k is None else inputs_k
+        inputs_k, inputs_v = _keys_and_values(inputs_q, inputs_k, inputs_v, inputs_kv)
         depth = (self.qkv_features or inputs_q.shape[-1]) // self.num_heads
         queries = self._heads("query", inputs_q, self.num_heads, depth)
         keys = self._heads("key", inputs_k, key_heads, depth)
-        values = self._heads("value", inputs_k if inputs_v is None else inputs_v, key_heads, depth)
+        values = self._heads("value", inputs_v, key_heads, depth)
+        stock = self._stock(deterministic, dropout_rng, sow_weights)
+        special = stock if has_special_weights(self, deterministic) or sow_weights else None
 
         if not self.decode:
-            stock = self._stock(deterministic, dropout_rng, sow_weights)
             mixed = attention.attend_uncached(
                 stock, queries, keys, values, mask, self.rotary, self.window
             )
         elif self.cross:
-            # Once these are stored, the projections above are dead code.
-            source = self.variable("cache", "source", SourceCache.create, keys, values)
-            mixed = attention.attend_to_source(source.value, queries, mask)
+            # Only `from_linen` stores them: any other cache may be of dummy inputs or weights.
+            source = SourceCache.create(keys, values)
+            if vars(self).get("reads_source"):
+                self.put_variable("cache", "source", source)
+            source = self.get_variable("cache", "source", source)
+            mixed = attention.attend_to_source(special, source, queries, mask)
         else:
             allocating = not self.has_variable("cache", "past")
             sizes: dict[str, Any] = dict(
@@ -77,7 +83,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
                 lambda: KVCache.create(**sizes, dtype=keys.dtype, window=self.window),
             )
             mixed, cache = attention.attend_to_past(
-                past.value, queries, keys, values, mask, self.rotary
+                special, past.value, queries, keys, values, mask, self.rotary
             )
             if not allocating:
                 past.value = cache
@@ -128,8 +134,14 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             "precision",
             "force_fp32_for_softmax",
         )
+        products = {
+            name: make()
+            for name in ("qk_attn_weights_einsum", "attn_weights_value_einsum")
+            if (make := getattr(self, f"{name}_cls"))
+        }
         return functools.partial(
             nn.dot_product_attention,
+            **products,
             deterministic=fixed,
             dropout_rng=self.make_rng("dropout") if rng is None and not fixed else rng,
             module=self if sow_weights else None,
@@ -142,4 +154,40 @@ class MultiHeadAttention(MultiHeadDotProductAttention):
 
 
 class SelfAttention(MultiHeadDotProductAttention):
-    """Replaces `nn.SelfAttention`."""
+    """Replaces `nn.SelfAttention`, whose second input is the mask."""
+
+    def __call__(  # type: ignore[override]
+        self,
+        inputs_q: Array,
+        mask: Array | None = None,
+        deterministic: bool | None = None,
+        dropout_rng: Array | None = None,
+        sow_weights: bool = False,
+    ) -> Array:
+        return super().__call__(
+            inputs_q,
+            mask=mask,
+            deterministic=deterministic,
+            dropout_rng=dropout_rng,
+            sow_weights=sow_weights,
+        )
+
+
+def has_special_weights(layer: nn.MultiHeadDotProductAttention, deterministic: bool | None) -> bool:
+    """Says whether the layer's attention weights have dropout, or products of the user's."""
+    drops = layer.dropout_rate > 0 and not (layer.deterministic or deterministic)
+    return bool(drops or layer.qk_attn_weights_einsum_cls or layer.attn_weights_value_einsum_cls)
+
+
+def _keys_and_values(
+    inputs_q: Array, inputs_k: Array | None, inputs_v: Array | None, inputs_kv: Array | None
+) -> tuple[Array, Array]:
+    if inputs_kv is not None:
+        if inputs_k is not None or inputs_v is not None:
+            raise ValueError("Give either inputs_kv, or inputs_k and inputs_v.")
+        warnings.warn("Flax is replacing inputs_kv with inputs_k.", DeprecationWarning, 2)
+        return inputs_kv, inputs_kv
+    if inputs_k is None and inputs_v is not None:
+        raise ValueError("inputs_v needs inputs_k.")
+    inputs_k = inputs_q if inputs_k is None else inputs_k
+    return inputs_k, inputs_k if inputs_v is None else inputs_v

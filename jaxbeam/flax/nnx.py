@@ -48,68 +48,67 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             )
 
     def init_cache(self, input_shape: Any, dtype: Any = jnp.float32) -> None:
-        """Allocates the cache for inputs [batch, length, features]; for `cross`, the source's."""
-        batch, length, _ = input_shape
-        empty = KVCache.create(
-            batch=batch,
-            length=length,
-            heads=self.num_kv_heads,
-            depth=self.head_dim,
-            dtype=dtype,
-            window=self.window,
-        )
-        self.kv_cache = nnx.Cache(SourceCache(*empty.keys, *empty.values) if self.cross else empty)
+        """Allocates the cache for inputs [batch, length, features].
+
+        With `cross` there is none: only `from_nnx` knows when a source's keys may be kept.
+        """
+        if not self.cross:
+            batch, length, _ = input_shape
+            sizes = {"heads": self.num_kv_heads, "depth": self.head_dim, "window": self.window}
+            self.kv_cache = nnx.Cache(
+                KVCache.create(batch=batch, length=length, dtype=dtype, **sizes)
+            )
 
     def __call__(  # type: ignore[override]
-        self,
-        inputs_q: Array,
-        inputs_k: Array | None = None,
-        inputs_v: Array | None = None,
-        *,
-        mask: Array | None = None,
-        deterministic: bool | None = None,
-        rngs: Any = None,
-        sow_weights: bool = False,
-        decode: bool | None = None,
-        is_causal: bool = False,
+        self, *inputs: Array, decode: bool | None = None, is_causal: bool = False, **options: Any
     ) -> Array:
-        inputs_k = inputs_q if inputs_k is None else inputs_k
-        queries, keys = self.query(inputs_q), self.key(inputs_k)
-        values = self.value(inputs_k if inputs_v is None else inputs_v)
-        if self.query_ln is not None and self.key_ln is not None:
-            queries, keys = self.query_ln(queries), self.key_ln(keys)
-        if not (self.decode if decode is None else decode):
-            stock = self._stock(deterministic, rngs, sow_weights)
-            return self.out(
-                attention.attend_uncached(
+        def attend(queries: Array, keys: Array, values: Array, mask: Any, **settings: Any) -> Array:
+            settings.pop("is_causal", None)
+            stock = functools.partial(nnx.dot_product_attention, **settings)
+            if not (self.decode if decode is None else decode):
+                return attention.attend_uncached(
                     stock, queries, keys, values, mask, self.rotary, self.window, is_causal
                 )
-            )
-        if self.kv_cache is None:
-            raise ValueError("Decoding needs a cache: use from_nnx, or call init_cache first.")
-        (cache,), form = jax.tree.flatten(self.kv_cache, is_leaf=is_node)
-        if self.cross:
-            cache = SourceCache.create(keys, values) if self.reads_source else cache
-            mixed = attention.attend_to_source(cache, queries, mask)
-        else:
-            mixed, cache = attention.attend_to_past(cache, queries, keys, values, mask, self.rotary)
-        self.kv_cache.update_from_state(jax.tree.unflatten(form, [cache]))
-        return self.out(mixed)
+            is_special = settings["module"] is not None or not settings["deterministic"]
+            return self._attend_cached(stock if is_special else None, queries, keys, values, mask)
 
-    def _stock(
-        self, deterministic: bool | None, rngs: Any, sow_weights: bool
-    ) -> Callable[..., Array]:
-        fixed = not self.dropout_rate or bool(
-            self.deterministic if deterministic is None else deterministic
-        )
-        stream: Any = (
-            rngs.dropout if isinstance(rngs, nnx.Rngs) else self.rngs if rngs is None else rngs
-        )
-        shared = ("dropout_rate", "broadcast_dropout", "dtype", "precision")
-        return functools.partial(
-            nnx.dot_product_attention,
-            deterministic=fixed,
-            dropout_rng=None if fixed else stream(),
-            module=self if sow_weights else None,
-            **{key: getattr(self, key) for key in shared},
-        )
+        return call_with(self, attend, *inputs, **options)
+
+    def _attend_cached(
+        self, stock: Any, queries: Array, keys: Array, values: Array, mask: Array | None
+    ) -> Array:
+        cache = node_in(self.kv_cache)
+        if not self.cross:
+            if cache is None:
+                raise ValueError("Decoding needs a cache: use from_nnx, or call init_cache first.")
+            mixed, cache = attention.attend_to_past(
+                stock, cache, queries, keys, values, mask, self.rotary
+            )
+            put_node(self.kv_cache, cache)
+            return mixed
+        if cache is None or self.reads_source:
+            cache = SourceCache.create(keys, values)
+        if self.reads_source:
+            put_node(self.kv_cache, cache)
+        return attention.attend_to_source(stock, cache, queries, mask)
+
+
+def call_with(layer: Any, attend: Callable[..., Array], *inputs: Any, **options: Any) -> Array:
+    """Calls Flax's own code for `layer`, without its cache and with `attend` as `attention_fn`."""
+
+    def attention_fn(*args: Array, module: Any = None, **settings: Any) -> Array:
+        return attend(*args, module=None if module is None else layer, **settings)
+
+    twin = object.__new__(type(layer))  # It has the same variables, and leaves `layer` as it is.
+    vars(twin).update(vars(layer), attention_fn=attention_fn)
+    return nnx.MultiHeadAttention.__call__(twin, *inputs, **options | {"decode": False})
+
+
+def node_in(variable: Any) -> Any:
+    """Returns the cache node that a variable holds, or None if there is no variable."""
+    return next(iter(jax.tree.leaves(variable, is_leaf=is_node)), None)
+
+
+def put_node(variable: Any, node: Any) -> None:
+    """Replaces the cache node that a variable holds."""
+    variable.update_from_state(jax.tree.map(lambda _: node, variable, is_leaf=is_node))

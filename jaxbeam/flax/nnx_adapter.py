@@ -1,6 +1,6 @@
 """The NNX side of `from_nnx`."""
 
-import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,10 +10,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jaxbeam.cache.kv_cache import KVCache, SourceCache
 from jaxbeam.core.pytree import static
+from jaxbeam.flax import sharing
 from jaxbeam.flax.adapter import Framework, OnModule
 from jaxbeam.flax.constants import Constant
-from jaxbeam.flax.nnx import MultiHeadAttention
+from jaxbeam.flax.nnx import MultiHeadAttention, call_with, node_in, put_node
 
 _IN_GRAPH = (nnx.Module, nnx.Variable, nnx.Rngs, nnx.RngStream, jax.Array)
 _NOT_WEIGHTS = nnx.Not(nnx.Any(nnx.Param, nnx.BatchStat, nnx.RngState))
@@ -25,27 +27,50 @@ def framework(
     """Returns a copy of `module` that is set up for decoding."""
     if not isinstance(module, nnx.Module):
         raise TypeError(f"from_nnx takes an NNX module, got {type(module).__name__}.")
-    graph, state = nnx.split(module)
-    copy = _merge(graph, state)
+    copy = _merge(*nnx.split(module))
     copy.eval()
-    if getattr(copy, "decode", None) is False:
-        copy.set_attributes(decode=True)
     for layer in _modules(copy, nnx.MultiHeadAttention):
-        if not isinstance(layer, MultiHeadAttention) and layer.decode is not False:
-            layer.attention_fn = _CausalByCache(layer.attention_fn)
-    return _Nnx(*nnx.split(copy), cache_filter or _NOT_WEIGHTS, init_cache)
+        if not isinstance(layer, MultiHeadAttention):
+            object.__setattr__(layer, "__class__", _sharing(type(layer)))
+    changing = nnx.Any(cache_filter or _NOT_WEIGHTS, nnx.PathContains(sharing.STAND_IN))
+    return _Nnx(*nnx.split(copy), changing, init_cache)
 
 
-@dataclasses.dataclass(frozen=True)
-class _CausalByCache:
-    """Flax 0.12.8 takes a decoding step's one query to be position 0, if `is_causal` is set."""
+class _Sharing(nnx.MultiHeadAttention):
+    """Flax's layer, which attends through its stand-in wherever that gives the same."""
 
-    fn: Callable[..., Array]
+    def __call__(self, *inputs: Any, **options: Any) -> Array:  # type: ignore[override]
+        if not (self.decode if options.get("decode") is None else options["decode"]):
+            return super().__call__(*inputs, **options)
+        options.pop("is_causal", None)  # With it, Flax 0.12.8 attends to position 0 only.
+        variable = getattr(self, sharing.STAND_IN, None)
+        if (
+            not isinstance(node_in(variable), KVCache)
+            or self.attention_fn is not nnx.dot_product_attention
+            or (self.dropout_rate and options.get("deterministic") is False)
+            or options.get("sow_weights")
+            or options.get("input_positions") is not None
+        ):
+            return super().__call__(*inputs, **options)
+        layer: Any = self
 
-    def __call__(self, queries: Array, *args: Any, **kwargs: Any) -> Array:
-        if queries.shape[-3] == 1 and kwargs.get("is_causal"):
-            kwargs["is_causal"] = False
-        return self.fn(queries, *args, **kwargs)
+        def attend(queries: Array, keys: Array, values: Array, mask: Any, **_: Any) -> Array:
+            length = layer.cached_key.shape[-3]
+            mixed, cache = sharing.attend_as_flax(
+                node_in(variable), length, queries, keys, values, mask
+            )
+            put_node(variable, cache)
+            put_node(layer.cache_index, node_in(layer.cache_index) + 1)
+            return mixed
+
+        return call_with(self, attend, *inputs, **options)
+
+
+@functools.cache
+def _sharing(kind: type) -> type:
+    """Returns the class in which `_Sharing` comes between a subclass's code and Flax's."""
+    bases = (_Sharing,) if kind is nnx.MultiHeadAttention else (kind, _Sharing)
+    return kind if issubclass(kind, _Sharing) else type(kind.__name__, bases, {})
 
 
 class _Nnx(Framework):
@@ -69,13 +94,15 @@ class _Nnx(Framework):
             [self.init_cache, *(x for x in settings if not isinstance(x, _IN_GRAPH))]
         ).is_plain
 
-    def run(self, fn: OnModule) -> Any:
-        return fn(self.example())
+    def run(self, fn: OnModule, decode: bool) -> Any:
+        return fn(self._for_decoding() if decode else self.example())
 
-    def allocate(self, fn: OnModule, batch: int, length: int) -> Any:
-        module = self.example()
+    def allocate(self, fn: OnModule, batch: int, length: int, is_told_to_decode: bool) -> Any:
+        module = self._for_decoding()
         (self.init_cache or _init_own_caches)(module, batch, length)
-        layers = [x for x in _modules(module, nnx.MultiHeadAttention) if x.decode is not False]
+        # The caches of layers that turn out not to decode are never stored.
+        every = _modules(module, nnx.MultiHeadAttention)
+        layers = [x for x in every if is_told_to_decode or x.decode is not False]
         for fallback in (None, jnp.float32):  # Inputs in float32 promote weights that are not.
             for layer in layers:
                 _init_attention(layer, batch, length, fallback)
@@ -83,6 +110,9 @@ class _Nnx(Framework):
                 fn, module
             ):
                 break
+        for layer in layers:
+            if type(layer).init_cache is nnx.MultiHeadAttention.init_cache:
+                _add_stand_in(layer)
         if any(getattr(layer, "cross", False) for layer in layers):
             _read_source(fn, module)
         return nnx.split(module, self.cache_filter, ...)[:2]
@@ -90,9 +120,31 @@ class _Nnx(Framework):
     def run_cached(self, fn: OnModule, cache: Any) -> tuple[Any, Any]:
         graph, changing = cache
         module = _merge(graph, nnx.split_state(self.state, self.cache_filter, ...)[1], changing)
+        before = _numbers(module)
         output = fn(module)
+        if changed := [key for key, x in _numbers(module).items() if before.get(key, x) != x]:
+            raise ValueError(
+                f"The module changes its attribute {changed[0]} in a step, which a compiled loop "
+                "cannot follow. Keep it in an nnx.Cache."
+            )
         nnx.pop(module, nnx.Intermediate)
         return output, (graph, nnx.state(module, self.cache_filter))
+
+    def _for_decoding(self) -> Any:
+        module = self.example()
+        if getattr(module, "decode", None) is False:
+            module.set_attributes(decode=True)
+        return module
+
+
+def _numbers(root: Any) -> dict[str, int]:
+    return {
+        ".".join(map(str, (*path, name))): x
+        for path, node in nnx.iter_graph(root)
+        if isinstance(node, nnx.Module)
+        for name, x in vars(node).items()
+        if type(x) is int
+    }
 
 
 def _merge(graph: Any, *states: Any) -> Any:
@@ -110,6 +162,8 @@ def _runs(fn: OnModule, module: Any) -> bool:
         jax.eval_shape(lambda state: fn(_merge(graph, state), 1), state)
     except TypeError:
         return False
+    except ValueError:  # A fault other than the dtype, which the first step will name.
+        pass
     return True
 
 
@@ -131,13 +185,24 @@ def _init_own_caches(root: Any, batch: int, length: int) -> None:
 
 
 def _init_attention(layer: Any, batch: int, length: int, fallback: Any) -> None:
-    kernel = layer.key.kernel
-    if getattr(layer, "cross", False):  # A placeholder, which the source's own keys replace.
-        length = 1
-    layer.init_cache((batch, length, layer.in_features), layer.dtype or fallback or kernel.dtype)
-    stacked = kernel.shape[:-3]  # `init_cache` does not know of layers stacked by vmap.
-    cache = nnx.state(layer, nnx.Cache)
-    nnx.update(layer, jax.tree.map(lambda x: jnp.broadcast_to(x, stacked + x.shape), cache))
+    dtype = layer.dtype or fallback or layer.key.kernel.dtype
+    layer.init_cache((batch, length, layer.in_features), dtype)
+    if isinstance(layer, MultiHeadAttention) and layer.cross:
+        placeholder = jnp.zeros((batch, 1, layer.num_kv_heads, layer.head_dim), dtype)
+        layer.kv_cache = nnx.Cache(SourceCache.create(placeholder, placeholder))
+    nnx.update(layer, _stacked(layer, nnx.state(layer, nnx.Cache)))
+
+
+def _add_stand_in(layer: Any) -> None:
+    keys = node_in(layer.cached_key)
+    empty = sharing.stand_in(jax.ShapeDtypeStruct(keys.shape[-4:], keys.dtype))
+    setattr(layer, sharing.STAND_IN, nnx.Cache(_stacked(layer, empty)))
+
+
+def _stacked(layer: Any, cache: Any) -> Any:
+    """`init_cache` does not know of layers that `vmap` has stacked."""
+    leading = layer.key.kernel.shape[:-3]
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, leading + x.shape), cache)
 
 
 def _read_source(fn: OnModule, module: Any) -> None:
@@ -146,7 +211,7 @@ def _read_source(fn: OnModule, module: Any) -> None:
     pairs = zip(
         _modules(module, MultiHeadAttention), _modules(copy, MultiHeadAttention), strict=True
     )
-    crossing = [(ours, twin) for ours, twin in pairs if ours.cross and ours.decode is not False]
+    crossing = [(ours, twin) for ours, twin in pairs if ours.cross and ours.kv_cache is not None]
     for _, twin in crossing:
         twin.reads_source = True
     fn(copy, 1)

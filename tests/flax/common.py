@@ -5,11 +5,9 @@ import jax
 import numpy as np
 
 import jaxbeam as jb
-from jaxbeam.search.reading import read_prompts
-from jaxbeam.search.state import Sizes
 from tests.tables import assert_ranked, log_softmax, plain_beam_search
 
-VOCAB, WIDTH, HEADS = 11, 8, 2
+VOCAB, WIDTH, HEADS, LENGTH = 11, 8, 2, 16
 # As many examples as layers and beams, so that no axis can be told by its size.
 PROMPTS = [[3, 4, 5, 6, 7], [8, 2]]
 SETTINGS = {"num_beams": 2, "max_new_tokens": 6, "eos_id": 1, "min_new_tokens": 4}
@@ -61,8 +59,15 @@ def assert_translates_like(model, forward):
         assert_searches_like(result, index, functools.partial(forward, np.int32([source])), [0])
 
 
-def reads_at_once(model):
-    prompt, sizes = jb.Tokens(np.int32([[2, 3]]), np.int32([2])), Sizes(2, 0, 2, 4)
-    in_lockstep = []
-    jax.eval_shape(lambda: in_lockstep.append(read_prompts(model, prompt, None, sizes).in_lockstep))
-    return in_lockstep == [False]
+FASTEST = ("side by side", "shared keys")
+
+
+def way(model, source=None):
+    """How the model reads a prompt, and whether its beams share any keys."""
+    cache = jax.eval_shape(lambda model: model.init_cache(2, LENGTH, source), model)
+    if not hasattr(cache, "parts"):
+        return "no cache"
+    shares = any(isinstance(part, jb.KVCache) for part in cache.parts)
+    return "side by side" if cache.is_foreseeable else "in turn", ("own", "shared")[
+        shares
+    ] + " keys"

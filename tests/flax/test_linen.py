@@ -99,7 +99,7 @@ def test_scanned_layers_split_many_samples_into_partitions():
 def test_beam_aware_attention_reads_a_prompt_in_one_pass():
     module, variables, forward = build(attention=OURS)
     model = jb.from_linen(module, variables)
-    assert common.reads_at_once(model)
+    assert common.way(model) == common.FASTEST
     scored = jb.score(model, PROMPTS, [[2, 3], [4]])
     common.assert_scores_like(scored, forward)
 
@@ -239,3 +239,35 @@ def test_the_checker_finds_positions_that_do_not_advance():
     )
     with pytest.raises(jb.CacheMismatch, match=r"position 2 of example 0.*before any reordering"):
         jb.check_model(stuck, np.asarray(TOKENS), forward)
+
+
+def test_cross_attention_keeps_no_keys_of_the_inputs_that_init_saw():
+    x, source = weights([jax.ShapeDtypeStruct((2, n, WIDTH), np.float32) for n in (1, 5)])
+    layer = OURS(HEADS, decode=True, cross=True)
+    variables = initialised(layer, x, np.ones_like(source))
+    got, _ = jax.jit(lambda: layer.apply(variables, x, source, mutable=["cache"]))()
+    assert_same(got, jax.jit(STOCK(HEADS).apply)(variables, x, source), 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("decode", [False, True])
+def test_beam_aware_attention_honours_the_stock_settings(decode):
+    def doubled():
+        return lambda *operands: 2 * jnp.einsum(*operands)
+
+    settings = {"qk_attn_weights_einsum_cls": doubled, "attn_weights_value_einsum_cls": doubled}
+    x = weights(jax.ShapeDtypeStruct((2, 3, WIDTH), np.float32))
+    params = initialised(STOCK(HEADS), x)
+
+    def outputs(kind):
+        layer, seen = kind(HEADS, decode=decode, **settings), []
+        cache = layer.apply(params, x, mutable=["cache"])[1]
+        for part in jnp.split(x, 3, axis=1) if decode else [x]:
+            with pytest.warns(DeprecationWarning, match="inputs_kv"):
+                y, cache = layer.apply(params | cache, part, inputs_kv=-part, mutable=["cache"])
+            seen.append(y)
+        return seen
+
+    assert_same(*(jax.jit(outputs, static_argnums=0)(kind) for kind in (OURS, STOCK)), 1e-5)
+    with pytest.raises(ValueError, match="deterministic"):
+        initialised(OURS(HEADS, decode=decode, dropout_rate=0.5), x)

@@ -72,7 +72,7 @@ def test_decodes_like_a_search_without_a_cache_and_leaves_the_module_alone(setti
     graph, state = nnx.graphdef(module), jax.tree.map(lambda x: x, nnx.state(module))
     model = jb.from_nnx(module)
     common.assert_decodes_like(model, pure(LanguageModel(False, **settings)))
-    assert common.reads_at_once(model) == ("attention" in settings)
+    assert common.way(model) == common.FASTEST
     assert nnx.graphdef(module) == graph
     assert_same(nnx.state(module), state, atol=0)
 
@@ -199,3 +199,57 @@ def test_the_is_causal_trap_is_avoided_by_the_adapter_and_caught_by_the_checker(
     else:
         with pytest.raises(jb.CacheMismatch, match="is_causal"):
             jb.check_model(by_hand, TOKENS, forward)
+
+
+class Scaled(STOCK):
+    def __call__(self, x, **options):
+        index = self.cache_index[...] if options["decode"] else jnp.arange(x.shape[1])[:, None]
+        return super().__call__(x * jnp.cos(index), **options)
+
+
+class Told(nnx.Module):
+    """Its layer is built not to decode, and it keeps its cache's sizes as plain numbers."""
+
+    def __init__(self, attention):
+        self.embed = nnx.Embed(VOCAB, VOCAB + 1, rngs=nnx.Rngs(0))
+        self.attention = attention(HEADS, VOCAB + 1, None, VOCAB, decode=False, rngs=nnx.Rngs(1))
+        self.unused = attention(HEADS, WIDTH, decode=False, rngs=nnx.Rngs(2))
+
+    def init_cache(self, batch_size, max_length):
+        self.sizes = batch_size, max_length
+
+    def __call__(self, tokens, decode=False):
+        mask = nnx.make_causal_mask(tokens)
+        return 9 * self.attention(self.embed(tokens), mask=mask, decode=decode)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("attention", [Scaled, OURS])
+def test_a_decode_parameter_turns_layers_on(attention):
+    model = jb.from_nnx(Told(attention))
+    assert common.way(model) == common.FASTEST
+    common.assert_decodes_like(model, pure(Told(attention)))
+
+
+def test_a_counter_that_is_a_plain_number_is_refused():
+    class Counting(Recurrent):
+        def __init__(self):
+            self.seen = 0
+
+        def __call__(self, tokens):
+            self.seen += 1
+            return self.carry[...][:, None]
+
+    with pytest.raises(ValueError, match=r"seen.*nnx\.Cache"):
+        common.way(jb.from_nnx(Counting()))
+
+
+@pytest.mark.slow
+def test_beam_aware_attention_takes_the_stock_keywords():
+    stock, ours = (x(HEADS, WIDTH, dropout_rate=0.5, rngs=nnx.Rngs(0)) for x in (STOCK, OURS))
+    x, names = jnp.arange(48.0).reshape(2, 3, WIDTH) / 48, inspect.signature(STOCK.__call__)
+    options = {name: None for name in names.parameters if name.endswith("sharding")}
+    options |= {"decode": False, "deterministic": False}
+    assert_same(*(nnx.jit(lambda layer: layer(x, **options))(y) for y in (ours, stock)), 1e-5)
+    with pytest.raises(ValueError, match="deterministic"):
+        jax.eval_shape(lambda: ours(x, decode=False))
