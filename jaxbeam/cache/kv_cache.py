@@ -171,7 +171,7 @@ class KVCache(CacheNode):
         return self._without_spares(output), cache
 
     def by_slot(self, table: Array) -> Array:
-        """Reads `table` [rows, H, t, positions] at each slot's position. Returns [B, H, K, t, S]."""
+        """Returns `table` [rows, H, t, positions] at each slot's position: [B, H, K, t, S]."""
         by_beam = self._with_spares(table).reshape(*self.owned.shape[:2], *table.shape[1:])
         read = jax.vmap(lambda x, index: jnp.take(x, index, axis=-1, mode="clip"))
         return read(by_beam, self.positions).swapaxes(1, 2)

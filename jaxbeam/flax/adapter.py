@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxbeam.adapters.closures import Sequences, Uncached
 from jaxbeam.adapters.retraced import Retraced
-from jaxbeam.cache.node import PerRow
+from jaxbeam.cache.node import PerRow, is_node
 from jaxbeam.core import checks
 from jaxbeam.core.arrays import arange, as_arrays, take
 from jaxbeam.core.model import Model, Output, Tokens, Traits
@@ -156,8 +156,9 @@ class ModuleModel(Model):
         own = self._allocate(batch, length, inputs)
         if not jax.tree.leaves(own):
             return None
-        trace = functools.partial(self._trace, step)
-        return state.arrange(own, self._trace(larger).shapes, batch, inputs, trace)
+        knows_axes = all(map(is_node, jax.tree.leaves(own, is_leaf=is_node)))
+        shapes = own if knows_axes else self._trace(larger).shapes
+        return state.arrange(own, shapes, batch, inputs, functools.partial(self._trace, step))
 
     def _allocate(self, batch: int, length: int, inputs: dict[str, Any]) -> Any:
         calls: Calls = self.calls.value

@@ -49,13 +49,13 @@ class Calls:
     def encode(self, module: Any, inputs: dict[str, Any]) -> Any:
         """Returns the encoder's output. `inputs` holds "source" and, for ids, "source_mask"."""
         encoder = self._encoder(module)
-        if "source_mask" in inputs and self._decoder(module).wants("source_mask"):
-            if not encoder.wants("source_mask"):
-                encoder.refuse(encoder.open_inputs(), "source_mask")
+        is_masked = "source_mask" in inputs and self._decoder(module).wants("source_mask")
+        if is_masked and not encoder.wants("source_mask"):
+            encoder.refuse(encoder.open_inputs(), "source_mask")
         return encoder(inputs["source"], **inputs)
 
     def embed(self, module: Any, tokens: Array) -> Array:
-        """Returns what the decoder takes for `tokens` [rows, t]: their embeddings, or themselves."""
+        """Returns what the decoder takes for `tokens` [rows, t]: embeddings, or the tokens."""
         return tokens if self.embedder is None else self._bound(module, self.embedder, 1)(tokens)
 
     def wanted(self, module: Any, inputs: dict[str, Any]) -> dict[str, Any]:
@@ -197,7 +197,7 @@ class _Bound:
         default = self.parameters[names[0]].default
         is_required = default is inspect.Parameter.empty
         raise TypeError(
-            f"The module takes {', '.join(map(repr, names))}, and the adapter cannot tell what for. "
+            f"The module takes {', '.join(map(repr, names))}, for a purpose that is not known. "
             f"Settle each: name an input, as in aliases={{{names[0]!r}: {likely!r}}}, or give a "
             f"constant, as in {names[0]}={'...' if is_required else default}, or write "
             "call=lambda module, tokens, positions: ... If the module takes its cache as an "

@@ -68,9 +68,8 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         elif self.cross:
             # Only `from_linen` stores them: any other cache may be of dummy inputs or weights.
             source = SourceCache.create(keys, values)
-            if vars(self).get("reads_source"):
-                self.put_variable("cache", "source", source)
-            source = self.get_variable("cache", "source", source)
+            kept = source if vars(self).get("reads_source") else None
+            source = self.variable("cache", "source", lambda: kept).value or source
             mixed = attention.attend_to_source(special, source, queries, mask)
         else:
             allocating = not self.has_variable("cache", "past")

@@ -27,8 +27,8 @@ def extend(step: Step, tokens: Array, cache: ModuleCache) -> tuple[Array, Module
     """Reads `tokens` [rows, t], and returns the logits after each. Examples may be anywhere."""
     if tokens.shape[1] == 1:
         return _by_example(functools.partial(_call, step), tokens, cache)
-    if cache.is_foreseeable:
-        return _by_example(functools.partial(_side_by_side, step), tokens, cache)
+    if at_once := _one_pass(cache):
+        return _by_example(functools.partial(at_once, step), tokens, cache)
 
     def read(cache: ModuleCache, token: Array) -> tuple[ModuleCache, Array]:
         logits, cache = extend(step, token[:, None], cache)
@@ -43,14 +43,28 @@ def prefill(step: Step, prompt: Array, lengths: Array, cache: ModuleCache, chunk
 
     All examples start from the same position. The module can take `chunk` tokens per call.
     """
-    if not cache.is_foreseeable:
+    if not (at_once := _one_pass(cache)):
         return _in_turn(step, prompt, lengths, cache, chunk)
-    _, cache = _side_by_side(step, prompt, cache, lengths.max())
-    return _moved(cache, lengths - prompt.shape[1])
+    # Padding stays at the last real position, since a table of positions may end there.
+    offsets = jnp.minimum(arange(prompt.shape[1]), jnp.maximum(lengths.max() - 1, 0))
+    return _moved(at_once(step, prompt, cache, offsets)[1], lengths - prompt.shape[1])
 
 
-def _call(step: Step, tokens: Array, cache: ModuleCache) -> tuple[Array, ModuleCache]:
-    positions = cache.positions[:, None] + arange(tokens.shape[1], 2)
+def _one_pass(cache: ModuleCache) -> Callable[..., tuple[Array, ModuleCache]] | None:
+    """Returns the function that reads several tokens at once, if there is one."""
+    if not cache.is_foreseeable:
+        return None
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return _side_by_side
+    # In `shard_map`, JAX cannot gather along an axis of `vmap`. Beam-aware layers do not need to.
+    return None if cache.has_counter or cache.has_stand_in else _call
+
+
+def _call(
+    step: Step, tokens: Array, cache: ModuleCache, offsets: Array | None = None
+) -> tuple[Array, ModuleCache]:
+    offsets = arange(tokens.shape[1]) if offsets is None else offsets
+    positions = cache.positions[:, None] + offsets[None]
     logits, own = step(tokens, positions, cache.inputs.value, cache.opened())
     return logits, cache.updated(own, tokens.shape[1])
 
@@ -100,7 +114,7 @@ def _moved(cache: ModuleCache, steps: Array) -> ModuleCache:
 
 
 def _side_by_side(
-    step: Step, tokens: Array, cache: ModuleCache, longest: Array | None = None
+    step: Step, tokens: Array, cache: ModuleCache, offsets: Array | None = None
 ) -> tuple[Array, ModuleCache]:
     count = tokens.shape[1]
     written = [i for i, x in enumerate(cache.parts) if type(x) is KVCache and cache.increments[i]]
@@ -111,8 +125,7 @@ def _side_by_side(
         logits, own = _call(step, token[:, None], own.with_parts(parts))
         return logits[:, 0], [own.parts[i].of_all_tokens() for i in written]
 
-    # Padding stays at the last real position, since a table of positions may end there.
-    offsets = arange(count) if longest is None else arange(count).clip(0, (longest - 1).clip(0))
+    offsets = arange(count) if offsets is None else offsets
     logits, filled = jax.vmap(read, (1, 0), (1, None), axis_name=_TOKENS)(tokens, offsets)
     cache = _moved(cache, jnp.int32(count))
     parts = cache.parts

@@ -112,6 +112,11 @@ class ModuleCache(PyTree):
         return any(step and not isinstance(part, KVCache) for part, step in pairs)
 
     @property
+    def has_stand_in(self) -> bool:
+        parts = jax.tree.leaves_with_path(self.module.value, is_leaf=is_node)
+        return any(_is_stand_in(path) and isinstance(x, KVCache) for path, x in parts)
+
+    @property
     def groups(self) -> int:
         """Into how many batches the rows must be split, if they are at different positions."""
         return next((len(x.value) for x in self.parts if isinstance(x, _PerExample)), 1)
@@ -189,9 +194,9 @@ def arrange(own: Any, larger: Any, batch: int, inputs: Any, trace: Trace) -> Mod
 
     # The larger cache's structure may differ, if the module keeps its batch size as a number.
     form = jax.tree.structure(own, is_leaf=is_node)
-    axes = form.flatten_up_to(probe_axes(own, form.unflatten(_parts(larger))))
+    axes = Cache.of(own, probe_axes(own, form.unflatten(_parts(larger))), batch).axes
     pairs = list(map(stored, _parts(own), axes, uses))
-    module = _Parts(form.unflatten(part for part, _ in pairs), tuple(axes))
+    module = _Parts(form.unflatten(part for part, _ in pairs), axes)
     increments = tuple(increment for _, increment in pairs)
     return ModuleCache(module, jnp.zeros(batch, jnp.int32), PerRow(inputs), increments)
 

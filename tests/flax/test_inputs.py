@@ -71,7 +71,7 @@ def test_an_encoder_is_not_left_to_read_padding():
         call=lambda module, tokens, encoded, positions, source_mask: module(tokens, positions),
         start_id=0,
     )
-    with pytest.raises(TypeError, match="aliases={'attention_mask': 'source_mask'}"):
+    with pytest.raises(TypeError, match="'attention_mask': 'source_mask'"):
         jb.greedy(model, PROMPTS, max_new_tokens=2)
 
 
