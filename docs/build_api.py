@@ -17,7 +17,7 @@ SECTIONS = {
     "Requests": "Engine EngineUpdate",
     "Rules": "rules.transformers rules.ctranslate2 rules.axlearn rules.in_beam",
     "Processors": " ".join(f"processors.{x}" for x in jaxbeam.processors.__all__ if x.islower()),
-    "Models": "models.load from_closure from_function ensemble check_model",
+    "Models": "models.load from_apply Step from_closure from_function ensemble check_model",
     "Flax": "from_linen from_nnx linen.MultiHeadDotProductAttention",
     "Extending": "PyTree static per_example Model Traits Tokens Output CacheNode KVCache Claim "
     "SourceCache processors.Processor processors.Tracker processors.Context processors.Bounds "

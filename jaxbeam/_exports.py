@@ -3,6 +3,7 @@
 from jaxbeam import axlearn, processors, rules
 from jaxbeam.adapters.closures import from_closure, from_function
 from jaxbeam.adapters.ensemble import ensemble
+from jaxbeam.adapters.explicit import Step, from_apply
 from jaxbeam.api.engine import Engine, EngineUpdate
 from jaxbeam.api.model_check import CacheMismatch, check_model
 from jaxbeam.api.options import Options
@@ -51,6 +52,7 @@ __all__ = [
     "SearchTree",
     "SourceCache",
     "Status",
+    "Step",
     "Strategy",
     "TokenEvent",
     "Tokens",
@@ -66,6 +68,7 @@ __all__ = [
     "check_model",
     "decode",
     "ensemble",
+    "from_apply",
     "from_closure",
     "from_function",
     "from_linen",

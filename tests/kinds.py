@@ -10,6 +10,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 import jaxbeam as jb
+from tests import explicit
 from tests.tables import Table, table_step
 
 VOCAB, EOS = 7, 1  # The tokens that every kind has.
@@ -65,6 +66,11 @@ def _linen(attention):
     return jb.from_linen(module, weights(shapes), eos_id=EOS)
 
 
+def _explicit():
+    functions = map(Partial, (explicit.counting_apply, explicit.counting_cache))
+    return jb.from_apply(*functions, explicit.parameters(), eos_id=EOS)
+
+
 @dataclasses.dataclass(frozen=True)
 class Kind:
     """`model(batch)` makes the model, and `source(prompts)` the keyword of that name."""
@@ -98,6 +104,7 @@ def kinds(tiny_model):
         ),
         "linen": Kind(always(lambda: _linen(nn.MultiHeadDotProductAttention))),
         "beam-aware": Kind(always(lambda: _linen(jb.linen.MultiHeadDotProductAttention))),
+        "explicit": Kind(always(_explicit)),
         "own": Kind(always(lambda: own), _features),
         "gpt2": Kind(always(lambda: tiny_model("gpt2"))),
         "t5": Kind(always(lambda: tiny_model("t5")), lambda ids: [x[::-1] * 7 for x in ids]),

@@ -14,7 +14,7 @@ from tests.tables import Table
 PROMPTS = [[2, 3, 4, 5, 2], [3], [EOS, 0, 4], [6, 6], [5, 4, 3, 2]]
 LIMITS, HEAT = np.int32([4, 6, 2, 5, 3]), np.float32([0.5, 1, 2, 0.7, 1.3])
 MAIN_KINDS = ("closure", "linen", "gpt2")
-OTHER_KINDS = ("function", "beam-aware", "own", "t5")
+OTHER_KINDS = ("function", "beam-aware", "own", "t5", "explicit")
 
 
 @pytest.fixture(scope="module")

@@ -136,6 +136,7 @@ def ensemble(
         eos_id=next(iter(stated("eos_id")), ()),
         pad_id=every[0].pad_id,
         takes_source=any(stated("takes_source")),
+        pads_left=any(stated("pads_left")),
         **least,
     )
     return _Ensemble(members, checked, average_probabilities, traits)

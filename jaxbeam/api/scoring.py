@@ -14,7 +14,7 @@ from jaxbeam.api.arguments import read_eos_ids
 from jaxbeam.api.inputs import read_inputs, read_tokens
 from jaxbeam.api.options import EosIds, IdLists
 from jaxbeam.core import checks
-from jaxbeam.core.arrays import resize, with_batch
+from jaxbeam.core.arrays import array_module, resize, with_batch
 from jaxbeam.core.model import Model, Tokens, checked_model
 from jaxbeam.core.result import Result, Status
 from jaxbeam.engine import sizing
@@ -24,14 +24,15 @@ from jaxbeam.engine.sharding import is_local, with_automatic_axes
 from jaxbeam.engine.traced import Finished
 from jaxbeam.search import teacher_forcing
 from jaxbeam.search.state import Sizes
+from jaxbeam.search.teacher_forcing import Continuations
 
-_Examples = tuple[Tokens, Any, Tokens, Array]  # prompts, sources, continuations and EOS ids
+_Examples = tuple[Tokens, Any, Continuations, Array]  # prompts, sources, continuations and EOS ids
 
 
 def score(
     model: Model,
     prompt: IdLists,
-    continuation: IdLists,
+    continuation: IdLists | Result,
     *,
     source: Any = None,
     prompt_mask: ArrayLike | None = None,
@@ -40,13 +41,15 @@ def score(
     eos_id: EosIds | None = None,
     pad_id: int | None = None,
 ) -> Result:
-    """Scores one continuation of each prompt. The keywords are as in `Options`.
+    """Scores one continuation of each prompt, or each hypothesis of a search's `Result`.
 
-    Add the EOS to a continuation to score it too. A model that has a `prefill` reads the
-    continuation in one pass.
+    Add the EOS to a continuation to score it too. A prompt is read once, and a model that has a
+    `prefill` reads the continuations in one pass. `jax.grad` works through it. The keywords are as
+    in `Options`.
 
     Returns:
-        A `Result` with N = 1, whose `scores` are the total log-probabilities.
+        A `Result` whose `scores` [B, N] are the model's total log-probabilities, without processors
+        or penalties. An empty slot stays empty. For lists or an array, N = 1.
 
     Example:
         >>> chances = jnp.array([[1.0, 0.0, 0.0], [0.1, 0.2, 0.7], [0.6, 0.3, 0.1]])
@@ -55,23 +58,22 @@ def score(
         0.42
     """
     traits = checked_model(model).traits
-    target = read_tokens("continuation", continuation, continuation_mask)
-    batch, size = target.ids.shape
+    target = _read_continuations(continuation, continuation_mask)
+    batch, _, size = target.ids.shape
     if batch and not size:
         raise ValueError("Every continuation is empty, so there is nothing to score.")
     if batch != (count := len(prompt)):  # type: ignore[arg-type]
         raise ValueError(f"continuation needs a sequence for each of {count} prompts; got {batch}.")
     lengths = checks.known(target.lengths)
-    own, source = read_inputs(
-        traits, prompt, prompt_mask, source, source_mask, size if lengths is None else lengths
-    )
+    longest = size if lengths is None else lengths.max(1)
+    own, source = read_inputs(traits, prompt, prompt_mask, source, source_mask, longest)
     eos_ids = read_eos_ids(traits.eos_id if eos_id is None else eos_id)
     checks.Bounds(batch, None, size).check_rows("eos_id", eos_ids, ndim=1)
     eos_ids = with_batch(eos_ids, batch, ndim=1)
     padding = checks.integers("pad_id", traits.pad_id if pad_id is None else pad_id, -(2**31))
 
     examples, sizes, finished = (own, source, target, eos_ids), exact_sizes(own, source, size), None
-    if not is_transformed() and is_local((model, examples)):
+    if _is_on_host((model, examples)):
         # A model may take no more positions than the call needs, and not have said so. Any other
         # fault is raised again below.
         with contextlib.suppress(Exception):
@@ -81,26 +83,50 @@ def score(
     return finished.result
 
 
+def _read_continuations(given: IdLists | Result, mask: ArrayLike | None) -> Continuations:
+    if not isinstance(given, Result):
+        tokens = read_tokens("continuation", given, mask)
+        return Continuations(tokens.ids[:, None], tokens.lengths[:, None])
+    if mask is not None:
+        raise ValueError("continuation_mask goes with an array. A Result has its own lengths.")
+    if given.tokens.ndim != 3:
+        raise ValueError(f"A Result's tokens must be [B, N, T], got {given.tokens.shape}.")
+    parts: Any = [given.tokens, given.lengths, given.status]
+    ids, lengths, status = jax.device_get(parts) if _is_on_host(parts) else parts
+    xp = array_module(ids, lengths, status)
+    ids = xp.where(np.arange(ids.shape[2])[None, None] < lengths[..., None], ids, 0)
+    return Continuations(ids, xp.where(status == int(Status.EMPTY), -1, lengths))
+
+
+def _is_on_host(tree: Any) -> bool:
+    return not is_transformed() and is_local(tree)
+
+
 def _score_padded(
     model: Model, examples: _Examples, pad_id: Array, given: Sizes
 ) -> Finished | None:
     """Scores at round sizes, which similar calls share. Returns None if that gives only NaN."""
-    sizes, batch = sizing.round_sizes(given, model.traits), len(examples[-1])
+    lengths = np.asarray(examples[2].lengths)
+    needed = given._replace(output=max(1, int(lengths.max())))
+    sizes, batch = sizing.round_sizes(needed, model.traits), len(lengths)
     if given.prompt == 1:  # Then there is nothing to read before the continuation.
         sizes = sizes._replace(prompt=1)
     rows = np.arange(batch)
     if model.traits.regroupable:
-        rows = np.resize(rows, sizing.Places(model, sizes.output, None).for_examples(batch))
+        places = sizing.Places(model, sizes.output * lengths.shape[1], None)
+        rows = np.resize(rows, places.for_examples(batch))
     prompt, source, target, eos_ids = jax.tree.map(lambda x: np.asarray(x)[rows], examples)
     prompt, source, target = (
-        x.replace(ids=resize(x.ids, width)) if isinstance(x, Tokens) else x
+        x.replace(ids=resize(x.ids, width)) if isinstance(x, Tokens | Continuations) else x
         for x, width in zip((prompt, source, target), sizes, strict=False)
     )
     finished = _score(model, (prompt, source, target, eos_ids), pad_id, sizes)
     result = jax.tree.map(lambda x: np.asarray(x)[:batch], finished.result)
     if (result.status == Status.NAN).any():
         return None
-    return finished.replace(result=jax.device_put(resized(result, given)))
+    result = resized(result, given)
+    tokens = np.where(np.arange(given.output) < result.lengths[..., None], result.tokens, pad_id)
+    return finished.replace(result=jax.device_put(result.replace(tokens=tokens)))
 
 
 @Compiled

@@ -1,5 +1,6 @@
 """A whole cache as one node: any pytree of arrays and nodes, with the arrays' batch axes."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -18,10 +19,12 @@ class Cache(CacheNode):
     Attributes:
         value: The cache as the model knows it.
         axes: For each array or node in it: its batch axis, `SHARED`, or None if it has none.
+        is_fixed: For each of them, if this is known: no step changes it, so it is never reordered.
     """
 
     value: Any
     axes: tuple[Any, ...] = static()
+    is_fixed: tuple[bool, ...] = static(default=())
 
     @classmethod
     def of(cls, value: Any, axes: Any, batch: int) -> Self:
@@ -60,7 +63,9 @@ class Cache(CacheNode):
             moved = take(rows_first.reshape(parents.shape + rows_first.shape[1:]), parents)
             return jnp.moveaxis(moved.reshape(rows_first.shape), 0, axis)
 
-        return self._map(lambda node: node.reorder(parents), follow)
+        pairs = itertools.zip_longest(self.axes, self.is_fixed)
+        moving = self.replace(axes=tuple(None if is_fixed else axis for axis, is_fixed in pairs))
+        return self.replace(value=moving._map(lambda node: node.reorder(parents), follow).value)
 
     def take(self, places: Array, batch: int) -> Self:
         return self._map(

@@ -15,6 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxbeam.core.hoisting import hoisted
+
 Tree = TypeVar("Tree")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -171,16 +173,26 @@ def highest(x: Array, k: int) -> tuple[Array, Array]:
 
 
 def while_loop(
-    keep_going: Callable[[Tree], Any], body: Callable[[Tree], Tree], start: Tree, *, like: Any
+    keep_going: Callable[[Tree], Any],
+    body: Callable[[Tree], Tree],
+    start: Tree,
+    *,
+    like: Any,
+    inputs: Any = (),
 ) -> Tree:
-    """`lax.while_loop` that also works in `shard_map`.
+    """`lax.while_loop` that also works in `shard_map`, and does not repeat work on its `inputs`.
 
-    There JAX refuses a carry that is the same on all devices at first and differs after a step. A
-    select that changes no value marks every leaf as differing wherever a leaf of `like` does.
+    In `shard_map` JAX refuses a carry that is the same on all devices at first and differs after a
+    step. A select that changes no value marks every leaf as differing wherever a leaf of `like`
+    does. `inputs` are leaves of `start`, as in `hoisted`.
     """
-    if not jax.sharding.get_abstract_mesh().manual_axes:
-        return lax.while_loop(keep_going, body, start)
-    marker = jnp.bool_(True)
-    for leaf in jax.tree.leaves(like):
-        marker &= jnp.zeros_like(leaf, jnp.bool_, shape=())
-    return lax.while_loop(keep_going, body, jax.tree.map(lambda x: jnp.where(marker, x, x), start))
+    known = set(map(id, jax.tree.leaves(inputs)))
+    is_input = [id(x) in known for x in jax.tree.leaves(start)]
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        marker = jnp.bool_(True)
+        for leaf in jax.tree.leaves(like):
+            marker &= jnp.zeros_like(leaf, jnp.bool_, shape=())
+        start = jax.tree.map(lambda x: jnp.where(marker, x, x), start)
+    if known and not is_debugging():
+        body = hoisted(body, start, is_input)
+    return lax.while_loop(keep_going, body, start)

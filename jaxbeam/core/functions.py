@@ -1,9 +1,16 @@
-"""Lets a function whose captures are unknown sit in a pytree."""
+"""Lets users' functions and modules sit in a pytree that `jax.jit` accepts."""
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 import jax
+from jax.tree_util import Partial
+
+from jaxbeam.core.pytree import PyTree, static
+
+is_probing = contextvars.ContextVar("is_probing", default=False)
 
 
 @jax.tree_util.register_static
@@ -31,6 +38,53 @@ def has_opaque(tree: Any) -> bool:
     return any(map(is_opaque, jax.tree.leaves(tree, is_leaf=is_opaque)))
 
 
+@contextlib.contextmanager
+def probing() -> Iterator[None]:
+    """Calls in this block only teach shapes. Later searches need not trace them again."""
+    token = is_probing.set(True)
+    try:
+        yield
+    finally:
+        is_probing.reset(token)
+
+
+class Mixed(PyTree):
+    """A pytree in which only arrays are traced. Its other leaves are compiled in.
+
+    An Equinox module, for one, has its sizes, rates, flags and activation functions among its leaves.
+    """
+
+    traced: list[Any]
+    constants: tuple[Any, ...] = static()
+    structure: Any = static()
+
+    @classmethod
+    def of(cls, tree: Any) -> Self:
+        leaves, structure = jax.tree.flatten(tree)
+        traced = [x if _is_array(x) else None for x in leaves]
+        # With their types, because 1 equals True.
+        constants = tuple(None if _is_array(x) else (x, type(x)) for x in leaves)
+        return cls(traced, constants, structure)
+
+    @property
+    def value(self) -> Any:
+        pairs = zip(self.traced, self.constants, strict=True)
+        leaves = [x if constant is None else constant[0] for x, constant in pairs]
+        return jax.tree.unflatten(self.structure, leaves)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.value(*args, **kwargs)
+
+
 def as_pytree(fn: Callable[..., Any]) -> Any:
-    """Returns `fn` if it is a pytree already, as a `jax.tree_util.Partial` is, or else wraps it."""
-    return Opaque(fn) if jax.tree_util.all_leaves([fn]) else fn
+    """Returns `fn` if `jax.jit` can take it, as it can most `Partial`s, or else wraps it."""
+    if jax.tree_util.all_leaves([fn]):
+        return Opaque(fn)
+    bound = [*fn.args, *fn.keywords.values()] if isinstance(fn, Partial) else [fn]
+    # An integer that is bound by itself is data, like any argument of `jax.jit`.
+    leaves = jax.tree.leaves([x for x in bound if not isinstance(x, int)])
+    return fn if all(_is_array(x) or isinstance(x, float) for x in leaves) else Mixed.of(fn)
+
+
+def _is_array(leaf: Any) -> bool:
+    return hasattr(leaf, "shape") and hasattr(leaf, "dtype")

@@ -27,6 +27,8 @@ class Traits:
         tokens_per_call: How many prompt tokens `extend` takes at once, where there is no `prefill`.
         predicts: `prefill` also returns the output after each prompt's last token, which saves
             the search one step.
+        pads_left: `prefill` pads prompts on the left, and that padding takes slots of the cache.
+            It is then given no more padding than it must have, and predicts only for short prompts.
         regroupable: Rows are independent and the model holds nothing of a particular example, so
             the engine may sort examples, add rows of padding and give a finished row away.
         takes_source: `init_cache` accepts a source.
@@ -47,6 +49,7 @@ class Traits:
     max_length: int | None = None
     tokens_per_call: int = 1
     predicts: bool = False
+    pads_left: bool = False
     regroupable: bool = True
     takes_source: bool = False
     start_id: int | None = None
@@ -153,7 +156,7 @@ def checked_model(model: Any) -> Model:
     if not isinstance(model, Model):
         raise TypeError(
             f"model must be a jaxbeam model, got {type(model).__name__}. Wrap it with from_linen, "
-            "from_nnx, from_closure or from_function."
+            "from_nnx, from_apply, from_closure or from_function."
         )
     return model
 

@@ -11,7 +11,7 @@ import jax
 from jax.extend import core
 
 from jaxbeam.core.arrays import as_arrays, is_debugging
-from jaxbeam.core.functions import Opaque, has_opaque, is_opaque
+from jaxbeam.core.functions import Opaque, has_opaque, is_opaque, is_probing
 from jaxbeam.engine.tracing import Signature, Trace, Traces
 
 Out = TypeVar("Out")
@@ -88,6 +88,8 @@ class Program:
             def replay(index: int, *args: Any, **kwargs: Any) -> Any:
                 signature, inputs = Signature.of(args, kwargs)
                 trace = _tracer.get()((index, signature))
+                if is_probing.get():
+                    return trace(trace.constants, inputs)
                 uses.setdefault((index, signature), trace.fingerprint)
                 number = list(uses).index((index, signature))
                 return trace(constants.get(number, trace.constants), inputs)

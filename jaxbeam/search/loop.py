@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxbeam.cache.node import PerRow
 from jaxbeam.cache.tree import Cache
 from jaxbeam.core.arrays import (
     NO_TOKEN,
@@ -103,7 +104,9 @@ def run(
         return steps + 1, _released(_advance(model, search, state.replace(cache=cache), output))
 
     like = (state.lengths, state.history, state.cache, search)
-    return while_loop(keep_going, step, (jnp.int32(0), state), like=like)[1]
+    parts = jax.tree.leaves(state.cache, is_leaf=lambda x: isinstance(x, PerRow))
+    inputs = [x for x in parts if isinstance(x, PerRow)]
+    return while_loop(keep_going, step, (jnp.int32(0), state), like=like, inputs=inputs)[1]
 
 
 def is_full(state: State) -> Array:

@@ -11,6 +11,10 @@ from jaxbeam.core.arrays import as_arrays, while_loop
 from jaxbeam.core.model import Model, Output, Tokens
 from jaxbeam.search.state import Sizes
 
+# A model that pads on the left has no way to give the logits of its last token alone. Those of up
+# to this many tokens cost less than the step that they save.
+_CHEAP_LOGITS = 64
+
 
 class Prefilled(NamedTuple):
     """A cache of B rows after its prompts.
@@ -40,15 +44,19 @@ def read_prompts(
     With `may_predict`, a model whose prefill also gives the next logits reads the last token too.
     Without `may_loop`, a model that has no prefill reads nothing.
     """
-    batch = len(prompt.ids)
-    value = as_arrays(model.init_cache(batch, sizes.length, source))
+    batch, traits = len(prompt.ids), model.traits
+    length = sizes.prompt + sizes.output if traits.pads_left else sizes.length
+    value = as_arrays(model.init_cache(batch, length, source))
     cache = Cache.of(value, model.cache_axes(value), batch).reserve(sizes.prompt)
-    predicts = may_predict and model.traits.predicts
+    predicts = may_predict and traits.predicts
+    if traits.pads_left:
+        predicts &= sizes.prompt > 1 and prompt.ids.size <= _CHEAP_LOGITS
     read = prompt.lengths if predicts else prompt.lengths - 1
     is_empty = sizes.prompt == 1 and not predicts  # A start token alone: nothing to read.
     if is_empty and may_loop:
         return Prefilled(cache, read, in_lockstep=False)
-    filled = model.prefill(prompt.replace(lengths=read), jax.tree.map(lambda x: x, cache.value))
+    ids = prompt.ids[:, :-1] if traits.pads_left and not predicts else prompt.ids
+    filled = model.prefill(Tokens(ids, read), jax.tree.map(lambda x: x, cache.value))
     if filled is not None and is_empty:  # The call has only shown that the model can do it.
         return Prefilled(cache, read, in_lockstep=False)
     if filled is not None:

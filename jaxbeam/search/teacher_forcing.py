@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxbeam.cache.tree import Cache
 from jaxbeam.core import topk
-from jaxbeam.core.arrays import arange, gather, take, where
+from jaxbeam.core.arrays import arange, gather, repeat, take, where
 from jaxbeam.core.model import Model, Output, Tokens, real_logits
 from jaxbeam.core.pytree import PyTree, static
 from jaxbeam.core.result import Result, Status
@@ -16,20 +16,37 @@ from jaxbeam.search import reading
 from jaxbeam.search.state import Sizes
 
 
+class Continuations(PyTree):
+    """N token sequences for each example.
+
+    Attributes:
+        ids: [B, N, T], padded on the right.
+        lengths: [B, N]; -1 where there is no sequence.
+    """
+
+    ids: Array
+    lengths: Array
+
+    def rows(self) -> Tokens:
+        return Tokens(self.ids.reshape(self.lengths.size, -1), self.lengths.reshape(-1))
+
+
 class Scored(PyTree):
-    """The log-probabilities [B, T] of given tokens, and the model's extras [B, T, ...]."""
+    """The log-probabilities [rows, T] of given tokens, and the model's extras [rows, T, ...]."""
 
     log_probs: Array
     extras: dict[str, Array]
     vocab_size: int = static()
 
 
-def force(model: Model, prompt: Tokens, source: Any, continuation: Tokens, sizes: Sizes) -> Scored:
-    """Feeds the model each continuation after its prompt."""
+def force(model: Model, prompt: Tokens, source: Any, given: Continuations, sizes: Sizes) -> Scored:
+    """Reads each prompt once, and feeds the model each of its continuations."""
     filled = reading.read_prompts(model, prompt, source, sizes, may_loop=False)
     steps = sizes.output + (prompt.ids.shape[1] - 1 if filled.in_lockstep else 0)
-    cache = filled.cache.expand(1, steps).grow_fully()
-    tokens = _joined(prompt, continuation, filled.read[:, None] + arange(steps + 1, 2))
+    count = given.ids.shape[1]
+    cache = filled.cache.expand_apart(count, steps).grow_fully()
+    prompt, start = jax.tree.map(lambda x: repeat(x, count), (prompt, filled.read))
+    tokens = _joined(prompt, given.rows(), start[:, None] + arange(steps + 1, 2))
     if not filled.in_lockstep:
         return _pick(model, reading.extend(model, tokens[:, :-1], cache)[0], tokens[:, 1:])
 
@@ -39,23 +56,24 @@ def force(model: Model, prompt: Tokens, source: Any, continuation: Tokens, sizes
 
     by_step = tokens.T[..., None]
     _, scored = lax.scan(read, cache, (by_step[:-1], by_step[1:]))
-    wanted = (prompt.lengths - 1 - filled.read)[:, None] + arange(sizes.output, 2)
+    wanted = (prompt.lengths - 1 - start)[:, None] + arange(sizes.output, 2)
     return jax.tree.map(lambda x: take(x[:, :, 0].swapaxes(0, 1), wanted), scored)
 
 
-def as_result(scored: Scored, continuation: Tokens, eos_ids: Array, pad_id: Array) -> Result:
-    """Returns the continuations as a `Result` with N = 1."""
-    steps = (scored.log_probs, scored.extras)
-    log_probs, extras = where(continuation.mask, steps, jax.tree.map(jnp.zeros_like, steps))
-    total = log_probs.sum(1)
-    last = take(continuation.ids, continuation.lengths[:, None] - 1)
-    is_eos = (last == eos_ids).any(1) & (continuation.lengths > 0)
+def as_result(scored: Scored, given: Continuations, eos_ids: Array, pad_id: Array) -> Result:
+    """Returns the continuations as a `Result`."""
+    rows, steps = given.rows(), (scored.log_probs, scored.extras)
+    log_probs, extras = where(rows.mask, steps, jax.tree.map(jnp.zeros_like, steps))
+    total = jnp.where(rows.lengths < 0, -jnp.inf, log_probs.sum(1))
+    last = take(rows.ids, rows.lengths[:, None] - 1)
+    is_eos = (last == repeat(eos_ids, given.ids.shape[1])).any(1) & (rows.lengths > 0)
     status = jnp.where(is_eos, int(Status.EOS), int(Status.LENGTH))
-    status = jnp.where(jnp.isnan(total), int(Status.NAN), status).astype(jnp.int32)
+    status = jnp.where(jnp.isnan(total), int(Status.NAN), status)
+    status = jnp.where(rows.lengths < 0, int(Status.EMPTY), status).astype(jnp.int32)
     total, log_probs = (jnp.where(jnp.isnan(x), -jnp.inf, x) for x in (total, log_probs))
-    tokens = jnp.where(continuation.mask, continuation.ids, pad_id)
-    result = Result(tokens, continuation.lengths, total, log_probs, status, extras)
-    return jax.tree.map(lambda x: x[:, None], result)
+    tokens = jnp.where(rows.mask, rows.ids, pad_id)
+    result = Result(tokens, rows.lengths.clip(min=0), total, log_probs, status, extras)
+    return jax.tree.map(lambda x: x.reshape(given.lengths.shape + x.shape[1:]), result)
 
 
 def _joined(prompt: Tokens, continuation: Tokens, index: Array) -> Array:

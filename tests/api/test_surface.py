@@ -14,6 +14,7 @@ WITH_EXAMPLES = [
     *SEARCHES[:4],
     jb.score,
     jb.Engine,
+    jb.from_apply,
     jb.from_closure,
     jb.from_function,
     jb.from_linen,

@@ -1,0 +1,59 @@
+"""Takes work that is the same in every step out of a loop, which XLA does not do for products.
+
+Many decoders project the encoder's output to keys and values again for every token.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax.extend import core
+
+Tree = TypeVar("Tree")
+
+
+def hoisted(body: Callable[[Tree], Tree], start: Tree, is_input: list[bool]) -> Callable[..., Tree]:
+    """Returns a loop's `body`, having done once what follows from its inputs and captures alone.
+
+    `is_input` marks leaves of the carry `start`. One that `body` changes does not count. Work on
+    captures alone stays in the loop: it may widen weights that are kept narrow on purpose.
+    """
+    closed, shapes = jax.make_jaxpr(body, return_shape=True)(start)
+    jaxpr, consts = closed.jaxpr, closed.consts
+    carried = zip(jaxpr.invars, jaxpr.outvars, is_input, strict=True)
+    derived = {before for before, after, marked in carried if marked and before is after}
+    fixed, early, late = {*jaxpr.constvars, *derived}, [], []
+    for equation in jaxpr.eqns:
+        operands = _variables(equation.invars)
+        if not equation.effects and fixed.issuperset(operands):
+            fixed.update(equation.outvars)
+            early.append(equation)
+            if not derived.isdisjoint(operands):
+                derived.update(equation.outvars)
+                continue
+        late.append(equation)
+
+    given = [*jaxpr.constvars, *jaxpr.invars]
+    read = _variables([*(x for equation in late for x in equation.invars), *jaxpr.outvars])
+    derived.difference_update(given)
+    passed = [x for x in dict.fromkeys(read) if x in derived]
+
+    def run(equations: list[Any], inputs: list[Any], outputs: list[Any], *values: Any) -> Any:
+        names = jaxpr.debug_info._replace(
+            arg_names=("",) * len(inputs), result_paths=("",) * len(outputs)
+        )
+        part = core.Jaxpr((), inputs, outputs, equations, jaxpr.effects, names)
+        return jax.core.eval_jaxpr(part, (), *values)
+
+    ready = run(early, given, passed, *consts, *jax.tree.leaves(start))
+
+    def rest(carry: Tree) -> Tree:
+        values = (*consts, *jax.tree.leaves(carry), *ready)
+        outputs = run(late, given + passed, list(jaxpr.outvars), *values)
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+    return rest
+
+
+def _variables(operands: list[Any]) -> list[Any]:
+    return [x for x in operands if not isinstance(x, core.Literal)]
