@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbeam.core.hoisting import hoisted
+from jaxbeam.core.rewriting import rewritten
 
 Tree = TypeVar("Tree")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -178,13 +178,13 @@ def while_loop(
     start: Tree,
     *,
     like: Any,
-    inputs: Any = (),
+    inputs: Any = None,
 ) -> Tree:
     """`lax.while_loop` that also works in `shard_map`, and does not repeat work on its `inputs`.
 
     In `shard_map` JAX refuses a carry that is the same on all devices at first and differs after a
     step. A select that changes no value marks every leaf as differing wherever a leaf of `like`
-    does. `inputs` are leaves of `start`, as in `hoisted`.
+    does. If `inputs` are given, the body is `rewritten`, with those leaves of `start` marked.
     """
     known = set(map(id, jax.tree.leaves(inputs)))
     is_input = [id(x) in known for x in jax.tree.leaves(start)]
@@ -193,6 +193,6 @@ def while_loop(
         for leaf in jax.tree.leaves(like):
             marker &= jnp.zeros_like(leaf, jnp.bool_, shape=())
         start = jax.tree.map(lambda x: jnp.where(marker, x, x), start)
-    if known and not is_debugging():
-        body = hoisted(body, start, is_input)
+    if inputs is not None and not is_debugging():
+        body = rewritten(body, start, is_input)
     return lax.while_loop(keep_going, body, start)

@@ -104,8 +104,7 @@ def run(
         return steps + 1, _released(_advance(model, search, state.replace(cache=cache), output))
 
     like = (state.lengths, state.history, state.cache, search)
-    parts = jax.tree.leaves(state.cache, is_leaf=lambda x: isinstance(x, PerRow))
-    inputs = [x for x in parts if isinstance(x, PerRow)]
+    inputs = _inputs_to_rewrite_for(model, state)
     return while_loop(keep_going, step, (jnp.int32(0), state), like=like, inputs=inputs)[1]
 
 
@@ -117,6 +116,13 @@ def is_full(state: State) -> Array:
 def grow(state: State, factor: float = 2) -> State:
     """Gives the cache more room."""
     return state.replace(cache=state.cache.grow(factor))
+
+
+def _inputs_to_rewrite_for(model: Model, state: State) -> list[Array] | None:
+    """Returns the cache's fixed inputs, or None where rewriting the step could gain nothing."""
+    parts = jax.tree.leaves(state.cache, is_leaf=lambda x: isinstance(x, PerRow))
+    inputs = jax.tree.leaves([x for x in parts if isinstance(x, PerRow)])
+    return inputs if inputs or (state.beams.token.size == 1 and not model.traits.paged) else None
 
 
 def _released(state: State) -> State:

@@ -57,7 +57,7 @@ def test_a_large_batch_whose_examples_end_at_different_times(form, keywords):
     assert_exact(result, prompts)
 
 
-@pytest.mark.parametrize("lengths", [(9, 2), (30, 1, 17)])
+@pytest.mark.parametrize("lengths", [pytest.param((9, 2), marks=slow), (30, 1, 17)])
 def test_ragged_prompts_are_read_in_one_call(lengths):
     seen = []
 
@@ -75,6 +75,7 @@ def test_ragged_prompts_are_read_in_one_call(lengths):
     assert seen == [(batch, longest + 2 - steps)] + [(2 * batch, 1)] * steps
 
 
+@slow
 def test_a_step_describes_left_padding():
     steps = []
 
@@ -133,6 +134,16 @@ def test_the_source_is_projected_before_the_loop():
     projection = "f32[2,11,4] = dot_general"
     assert projection in before
     assert projection not in body
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, pytest.param(jax.jit, marks=slow)])
+def test_a_single_row_is_not_multiplied_by_a_transposed_copy(wrap):
+    table = jnp.float32(np.random.default_rng(0).normal(size=(VOCAB, 11)))
+    step = wrap(lambda ids, cache: (jnp.tanh(table[ids[:, 0]] + 1) @ table.T, cache))
+    search = jax.jit(lambda: jb.greedy(jb.from_closure(step, ()), [[2]], max_new_tokens=1))
+    assert "contracting_dims = [1] x [1]" in search.lower().as_text()
+    expected = jax.nn.log_softmax(np.tanh(table[2] + 1) @ np.asarray(table).T).max()
+    np.testing.assert_allclose(search().scores[0, 0], expected, atol=1e-5)
 
 
 def test_what_no_step_changes_is_not_reordered():

@@ -1,6 +1,8 @@
-"""Takes work that is the same in every step out of a loop, which XLA does not do for products.
+"""Rewrites a loop's body where XLA would repeat needless work in every step.
 
-Many decoders project the encoder's output to keys and values again for every token.
+Many decoders project the encoder's output to keys and values again for every token, and XLA takes
+no product out of a loop. Many multiply by a transposed matrix, and for a single row XLA then copies
+that matrix, which takes several times as long as the product.
 """
 
 from collections.abc import Callable
@@ -12,14 +14,16 @@ from jax.extend import core
 Tree = TypeVar("Tree")
 
 
-def hoisted(body: Callable[[Tree], Tree], start: Tree, is_input: list[bool]) -> Callable[..., Tree]:
+def rewritten(
+    body: Callable[[Tree], Tree], start: Tree, is_input: list[bool]
+) -> Callable[..., Tree]:
     """Returns a loop's `body`, having done once what follows from its inputs and captures alone.
 
     `is_input` marks leaves of the carry `start`. One that `body` changes does not count. Work on
     captures alone stays in the loop: it may widen weights that are kept narrow on purpose.
     """
     closed, shapes = jax.make_jaxpr(body, return_shape=True)(start)
-    jaxpr, consts = closed.jaxpr, closed.consts
+    jaxpr, consts = _without_transposes(closed.jaxpr), closed.consts
     carried = zip(jaxpr.invars, jaxpr.outvars, is_input, strict=True)
     derived = {before for before, after, marked in carried if marked and before is after}
     fixed, early, late = {*jaxpr.constvars, *derived}, [], []
@@ -53,6 +57,26 @@ def hoisted(body: Callable[[Tree], Tree], start: Tree, is_input: list[bool]) -> 
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     return rest
+
+
+def _without_transposes(jaxpr: Any) -> Any:
+    """Has each product with a transposed matrix read the matrix itself, along its other axis."""
+    originals, equations = {}, []
+    for equation in jaxpr.eqns:
+        name, params, operands = equation.primitive.name, equation.params, equation.invars
+        if name == "transpose" and tuple(params["permutation"]) == (1, 0):
+            originals[id(equation.outvars[0])] = operands[0]
+        elif name == "jit":
+            inner = params["jaxpr"].map_jaxpr(_without_transposes)
+            equation = equation.replace(params=params | {"jaxpr": inner})
+        elif name == "dot_general" and id(operands[1]) in originals:
+            (left, right), batch = params["dimension_numbers"]
+            if len(right) == 1 and not batch[1]:
+                params = params | {"dimension_numbers": ((left, (1 - right[0],)), batch)}
+                operands = [operands[0], originals[id(operands[1])]]
+                equation = equation.replace(params=params, invars=operands)
+        equations.append(equation)
+    return jaxpr.replace(eqns=equations)
 
 
 def _variables(operands: list[Any]) -> list[Any]:
