@@ -15,6 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxbeam.core.rewriting import rewritten
+
 Tree = TypeVar("Tree")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -171,10 +173,23 @@ def highest(x: Array, k: int) -> tuple[Array, Array]:
 
 
 def while_loop(
-    keep_going: Callable[[Tree], Any], body: Callable[[Tree], Tree], start: Tree, *, like: Any
+    keep_going: Callable[[Tree], Any],
+    body: Callable[[Tree], Tree],
+    start: Tree,
+    *,
+    like: Any,
+    inputs: Any = None,
 ) -> Tree:
-    """`lax.while_loop` that also works in `shard_map`."""
-    return lax.while_loop(keep_going, body, varying_like(start, like))
+    """`lax.while_loop` that also works in `shard_map`, and does not repeat work on its `inputs`.
+
+    If `inputs` are given, the body is `rewritten`, with those leaves of `start` marked.
+    """
+    known = set(map(id, jax.tree.leaves(inputs)))
+    is_input = [id(x) in known for x in jax.tree.leaves(start)]
+    start = varying_like(start, like)
+    if inputs is not None and not is_debugging():
+        body = rewritten(body, start, is_input)
+    return lax.while_loop(keep_going, body, start)
 
 
 def varying_like(start: Tree, like: Any) -> Tree:
