@@ -198,8 +198,8 @@ class _Bound:
         is_required = default is inspect.Parameter.empty
         raise TypeError(
             f"The module takes {', '.join(map(repr, names))}, for a purpose that is not known. "
-            f"Settle each: name an input, as in aliases={{{names[0]!r}: {likely!r}}}, or give a "
-            f"constant, as in {names[0]}={'...' if is_required else default}, or write "
+            f"Give each a constant, as in {names[0]}={'...' if is_required else default}; or, if "
+            f"it stands for {likely}, pass aliases={{{names[0]!r}: {likely!r}}}; or write "
             "call=lambda module, tokens, positions: ... If the module takes its cache as an "
             "argument, use jaxbeam.from_apply."
         )

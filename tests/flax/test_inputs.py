@@ -46,7 +46,7 @@ POSITIONS = {"position_ids": "positions"}
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({}, "aliases={'position_ids': 'positions'}.*position_ids=None"),
+        ({}, "position_ids=None.*aliases={'position_ids': 'positions'}"),
         ({"call": lambda module, tokens, start=0: module(tokens)}, "start=0"),
         ({"call": lambda module, tokens, cache: module(tokens)}, "'cache'.*from_apply"),
         ({"call": lambda module, tokens: (module(tokens), {})}, "from_apply"),

@@ -104,13 +104,6 @@ def test_beam_aware_attention_reads_a_prompt_in_one_pass():
     common.assert_scores_like(scored, forward)
 
 
-def test_a_module_with_a_counter_reads_its_prompt_in_chunks():
-    module, variables, forward = build(attention=OURS, counts=True)
-    prompt = [[3, 4, 5, 6, 7, 8, 9, 2]]
-    model = jb.from_linen(module, variables, prefill_chunk=3)
-    common.assert_scores_like(jb.greedy(model, prompt, max_new_tokens=3), forward, prompt)
-
-
 def test_beam_aware_attention_has_the_stock_parameters_and_gradients():
     settings = (("normalize_qk", True), ("dropout_rate", 0.3), ("deterministic", False))
     stock, ours = (LanguageModel(attention, settings) for attention in (STOCK, OURS))
@@ -153,6 +146,14 @@ def test_recurrent_cell():
     common.assert_decodes_like(
         jb.from_linen(Recurrent(), variables), jax.jit(lambda x: Recurrent().apply(variables, x))
     )
+
+
+def test_a_module_that_takes_several_tokens_reads_ragged_prompts_in_chunks():
+    variables = initialised(Recurrent(), TOKENS)
+    prompts = [[3, 4, 5, 6, 7, 8, 9, 2, 3, 4, 5], [8, 2, 3, 4], [5], [7, 6, 5, 4, 3, 2]]
+    model = jb.from_linen(Recurrent(), variables, prefill_chunk=3)
+    forward = jax.jit(lambda x: Recurrent().apply(variables, x))
+    common.assert_scores_like(jb.greedy(model, prompts, max_new_tokens=3), forward, prompts)
 
 
 def test_a_module_without_a_cache_reads_the_whole_sequence():

@@ -144,3 +144,16 @@ def test_scores_have_the_gradient_of_the_modules_own_decoding(quirk):
 
     got, expected = (jax.jit(jax.grad(fn))(params) for fn in (total, own_total))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), got, expected)
+
+
+@pytest.mark.slow
+def test_a_prompt_is_read_inside_shard_map():
+    adapted, params, own_decoding = build("masks its token")
+    prompts, rows = np.int32(PROMPTS[:1]), jax.P("rows")
+
+    @jax.shard_map(mesh=jax.sharding.Mesh(jax.devices()[:1], "rows"), in_specs=rows, out_specs=rows)
+    def search(prompts):
+        return jb.greedy(adapted(params), prompts, max_new_tokens=3)
+
+    result = jax.jit(search)(prompts)
+    common.assert_scores_like(result, lambda tokens: own_decoding(params, tokens), PROMPTS)
