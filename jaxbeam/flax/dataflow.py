@@ -48,7 +48,7 @@ def _sums(jaxpr: Any) -> list[_Sum]:
     return list(map(look_up, jaxpr.outvars))
 
 
-def _equation_sums(equation: Any) -> list[_Sum]:
+def _equation_sums(equation: Any) -> Sequence[_Sum]:
     """Like `_sums`, for one operation. It knows nothing of most."""
     name, operands = equation.primitive.name, equation.invars
     if name == "add" and jnp.issubdtype(operands[0].aval.dtype, jnp.integer):

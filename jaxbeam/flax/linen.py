@@ -34,7 +34,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
     cross: bool = False
 
     @nn.compact
-    def __call__(  # type: ignore[override]
+    def __call__(
         self,
         inputs_q: Array,
         inputs_k: Array | None = None,

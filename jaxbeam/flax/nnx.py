@@ -54,7 +54,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         """
         if not self.cross:
             batch, length, _ = input_shape
-            sizes = {"heads": self.num_kv_heads, "depth": self.head_dim, "window": self.window}
+            sizes: Any = {"heads": self.num_kv_heads, "depth": self.head_dim, "window": self.window}
             self.kv_cache = nnx.Cache(
                 KVCache.create(batch=batch, length=length, dtype=dtype, **sizes)
             )
@@ -101,7 +101,8 @@ def call_with(layer: Any, attend: Callable[..., Array], *inputs: Any, **options:
 
     twin = object.__new__(type(layer))  # It has the same variables, and leaves `layer` as it is.
     vars(twin).update(vars(layer), attention_fn=attention_fn)
-    return nnx.MultiHeadAttention.__call__(twin, *inputs, **options | {"decode": False})
+    options["decode"] = False
+    return nnx.MultiHeadAttention.__call__(twin, *inputs, **options)
 
 
 def node_in(variable: Any) -> Any:

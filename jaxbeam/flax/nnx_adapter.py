@@ -31,7 +31,7 @@ def framework(
     copy.eval()
     for layer in _modules(copy, nnx.MultiHeadAttention):
         if not isinstance(layer, MultiHeadAttention):
-            object.__setattr__(layer, "__class__", _sharing(type(layer)))
+            object.__setattr__(layer, "__class__", _sharing(layer.__class__))
     changing = nnx.Any(cache_filter or _NOT_WEIGHTS, nnx.PathContains(sharing.STAND_IN))
     return _Nnx(*nnx.split(copy), changing, init_cache)
 
@@ -39,7 +39,7 @@ def framework(
 class _Sharing(nnx.MultiHeadAttention):
     """Flax's layer, which attends through its stand-in wherever that gives the same."""
 
-    def __call__(self, *inputs: Any, **options: Any) -> Array:  # type: ignore[override]
+    def __call__(self, *inputs: Any, **options: Any) -> Array:
         if not (self.decode if options.get("decode") is None else options["decode"]):
             return super().__call__(*inputs, **options)
         options.pop("is_causal", None)  # With it, Flax 0.12.8 attends to position 0 only.

@@ -142,7 +142,7 @@ class _OfOneToken(KVCache):
     """A `KVCache` as one token under `vmap` sees it. It stores and attends for all at once."""
 
     def of_all_tokens(self) -> KVCache:
-        return KVCache(**vars(self) | {"lengths": _gathered(self.lengths[None], 0)[0]})
+        return KVCache(**vars(self)).replace(lengths=_gathered(self.lengths[None], 0)[0])
 
     def claim(self, steps: int) -> tuple[Claim, Self]:
         whole, cache = self.of_all_tokens().claim(lax.axis_size(_TOKENS))
@@ -151,7 +151,7 @@ class _OfOneToken(KVCache):
         claim = _TokenClaim(slots, *seen, whole)
         return claim, self.replace(**vars(cache) | {"lengths": self.lengths + steps})
 
-    def attend(self, claim: Any, *inputs: Array, bias: Any = None, **options: Any) -> Any:  # type: ignore[override]
+    def attend(self, claim: Any, *inputs: Array, bias: Any = None, **options: Any) -> Any:
         if bias is not None:
             bias = _gathered(bias.reshape((1,) * (5 - bias.ndim) + bias.shape), 3)
         every = (_gathered(x, 1) for x in inputs)
@@ -177,7 +177,7 @@ def _in_turn(step: Step, prompt: Array, lengths: Array, cache: ModuleCache, chun
                 return new
             return jnp.where(ended.reshape(-1, *(1,) * (new.ndim - axis - 1)), new, old)
 
-        return form.unflatten(map(choose, axes, *map(jax.tree.leaves, (running, kept))))
+        return jax.tree.unflatten(form, map(choose, axes, *map(jax.tree.leaves, (running, kept))))
 
     def read(size: int, start: Array, carry: Any) -> Any:
         running, kept = carry

@@ -123,7 +123,7 @@ class ModuleCache(PyTree):
 
     def with_parts(self, parts: list[Any]) -> Self:
         form = jax.tree.structure(self.module.value, is_leaf=is_node)
-        return self.replace(module=self.module.replace(value=form.unflatten(parts)))
+        return self.replace(module=self.module.replace(value=jax.tree.unflatten(form, parts)))
 
     def part_axes(self) -> list[int | None]:
         """Returns the batch axis of each part's leaves."""
@@ -194,9 +194,9 @@ def arrange(own: Any, larger: Any, batch: int, inputs: Any, trace: Trace) -> Mod
 
     # The larger cache's structure may differ, if the module keeps its batch size as a number.
     form = jax.tree.structure(own, is_leaf=is_node)
-    axes = Cache.of(own, probe_axes(own, form.unflatten(_parts(larger))), batch).axes
+    axes = Cache.of(own, probe_axes(own, jax.tree.unflatten(form, _parts(larger))), batch).axes
     pairs = list(map(stored, _parts(own), axes, uses))
-    module = _Parts(form.unflatten(part for part, _ in pairs), axes)
+    module = _Parts(jax.tree.unflatten(form, [part for part, _ in pairs]), axes)
     increments = tuple(increment for _, increment in pairs)
     return ModuleCache(module, jnp.zeros(batch, jnp.int32), PerRow(inputs), increments)
 
@@ -212,7 +212,7 @@ def _uses(own: Any, trace: Trace) -> list[_Use]:
     size, form = len(jax.tree.leaves(own)), jax.tree.structure(own)
     increments = flow.increments()
     needs = flow.needs([step is None or i >= size for i, step in enumerate(increments)])
-    numbered = _parts(form.unflatten(range(size)))
+    numbered = _parts(jax.tree.unflatten(form, range(size)))
 
     def use(part: Any) -> _Use:
         steps = {increments[i] for i in jax.tree.leaves(part)}
