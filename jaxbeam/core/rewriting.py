@@ -1,8 +1,8 @@
-"""Rewrites a loop's body where XLA would repeat needless work in every step.
+"""Rewrites a loop's body so that XLA does not copy the same large array in every step.
 
-Many decoders project the encoder's output to keys and values again for every token, and XLA takes
-no product out of a loop. Many multiply by a transposed matrix, and for a single row XLA then copies
-that matrix, which takes several times as long as the product.
+Before a product, it transposes keys [rows, S, H, D] to have the heads first, even those of an
+encoder that never change. For a single row, it also makes a real copy of a transposed weight matrix.
+Either takes several times as long as the product itself.
 """
 
 from collections.abc import Callable
@@ -35,6 +35,12 @@ def rewritten(
             if not derived.isdisjoint(operands):
                 derived.update(equation.outvars)
                 continue
+        elif equation.primitive.name == "dot_general":
+            for side, operand in enumerate(equation.invars):
+                if not isinstance(operand, core.Literal) and operand in derived:
+                    transposes, equation = _laid_out(equation, side)
+                    early += transposes
+                    derived.add(equation.invars[side])
         late.append(equation)
 
     given = [*jaxpr.constvars, *jaxpr.invars]
@@ -57,6 +63,23 @@ def rewritten(
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     return rest
+
+
+def _laid_out(product: Any, side: int) -> tuple[list[Any], Any]:
+    """Returns what puts one operand's batch axes first and its summed axes last, and the product."""
+    summed, batch = map(list, product.params["dimension_numbers"])
+    operands = list(product.invars)
+    axes = range(operands[side].aval.ndim)
+    order = [*batch[side], *(x for x in axes if x not in (*batch[side], *summed[side]))]
+    order += summed[side]
+    if not batch[side] or order == list(axes):
+        return [], product
+    moved = jax.make_jaxpr(lambda x: x.transpose(order))(operands[side].aval).jaxpr.eqns[0]
+    moved = moved.replace(invars=[operands[side]])
+    operands[side] = moved.outvars[0]
+    summed[side], batch[side] = (tuple(map(order.index, x[side])) for x in (summed, batch))
+    params = product.params | {"dimension_numbers": (tuple(summed), tuple(batch))}
+    return [moved], product.replace(invars=operands, params=params)
 
 
 def _without_transposes(jaxpr: Any) -> Any:

@@ -104,7 +104,7 @@ def run(
         return steps + 1, _released(_advance(model, search, state.replace(cache=cache), output))
 
     like = (state.lengths, state.history, state.cache, search)
-    inputs = _inputs_to_rewrite_for(model, state)
+    inputs = state.cache if _gains_from_rewriting(model, state) else None
     return while_loop(keep_going, step, (jnp.int32(0), state), like=like, inputs=inputs)[1]
 
 
@@ -118,11 +118,11 @@ def grow(state: State, factor: float = 2) -> State:
     return state.replace(cache=state.cache.grow(factor))
 
 
-def _inputs_to_rewrite_for(model: Model, state: State) -> list[Array] | None:
-    """Returns the cache's fixed inputs, or None where rewriting the step could gain nothing."""
+def _gains_from_rewriting(model: Model, state: State) -> bool:
+    """Says whether the cache holds inputs, such as an encoder's output, or there is a single row."""
     parts = jax.tree.leaves(state.cache, is_leaf=lambda x: isinstance(x, PerRow))
-    inputs = jax.tree.leaves([x for x in parts if isinstance(x, PerRow)])
-    return inputs if inputs or (state.beams.token.size == 1 and not model.traits.paged) else None
+    has_inputs = any(isinstance(x, PerRow) and jax.tree.leaves(x) for x in parts)
+    return has_inputs or (state.beams.token.size == 1 and not model.traits.paged)
 
 
 def _released(state: State) -> State:

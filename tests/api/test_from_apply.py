@@ -129,11 +129,20 @@ def _loop_body(model, **keywords):
     return before, body
 
 
-def test_the_source_is_projected_before_the_loop():
-    before, body = _loop_body(model_of(), source=np.ones((1, 11, 3), np.float32))
-    projection = "f32[2,11,4] = dot_general"
-    assert projection in before
-    assert projection not in body
+def test_the_sources_keys_are_laid_out_before_the_loop():
+    def apply(params, cache, step):
+        keys = jnp.tanh(step.source)  # [rows, S, H, D]
+        queries = params["layers"][0, :2].swapaxes(0, 1)[step.tokens % 4]  # [rows, t, H, D]
+        return jnp.einsum("bthd,bshd->bhts", queries, keys).sum(1), cache
+
+    model = jb.from_apply(apply, lambda *_: (), PARAMS)
+    source = np.float32(np.random.default_rng(0).normal(size=(1, 11, 2, 4)))
+    before, body = _loop_body(model, source=source)
+    assert "f32[2,2,11,4] = transpose" in before
+    assert "tanh" not in body
+    logits = np.einsum("hd,shd->s", PARAMS["layers"][0, :2, 2], np.tanh(source[0]))
+    result = jb.greedy(model, [[2]], source=source, max_new_tokens=1)
+    np.testing.assert_allclose(result.scores[0, 0], jax.nn.log_softmax(logits).max(), atol=1e-5)
 
 
 @pytest.mark.parametrize("wrap", [lambda fn: fn, pytest.param(jax.jit, marks=slow)])
