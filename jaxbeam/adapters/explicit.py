@@ -132,7 +132,8 @@ class Applied(Model):
             The cache's batch axes; which of its leaves a step leaves as they are; and whether the
             step reads what tells padding apart.
         """
-        rows, is_fixed = len(inputs[0]) + 1, []
+        rows = len(inputs[0]) + 1
+        is_fixed: list[bool] = []
 
         def make(inputs: Any) -> tuple[Any, Step]:
             inputs = jax.tree.map(lambda x: jnp.concatenate([x, x[:1]]), inputs)

@@ -29,8 +29,8 @@ def load(
             faster from JAX 0.10 on, and bfloat16 from 0.12 unless there is only one row. On JAX
             0.7 both take three to four times as long as float32.
         bake_weights: Compile the weights into the decoding loop, which on a CPU with JAX 0.12 is
-            up to twice as fast, and takes more memory. True waits for that in the first call, and
-            False never does it. By default it is done in the background, for loops in steady use.
+            about 1.3 times as fast, and takes more memory. True waits for that in the first call,
+            and False never does it. By default it is done in the background, for steady loops.
         attention_window: Lets a token attend to only this many decoder positions, its own
             included, and bounds the cache likewise.
 
