@@ -1,6 +1,7 @@
 """axlearn's `DecodingLayer`: prefill and decode, for an object with its decoder methods."""
 
 import contextlib
+import importlib
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -8,13 +9,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbeam.axlearn import decoding
+from jaxbeam.api.keys import as_key
+from jaxbeam.axlearn import decoding, interop, translation
 from jaxbeam.axlearn.logit_modifiers import LogitsToLogitsFn, chain
 from jaxbeam.cache.tree import probe_axes
 from jaxbeam.core import checks, topk
-from jaxbeam.core.arrays import arange, gather, repeat
+from jaxbeam.core.arrays import repeat, take
 from jaxbeam.core.functions import as_pytree
 from jaxbeam.core.pytree import PyTree
+
+
+def log_probs_from_logits(logits: Array, logits_modifier: LogitsToLogitsFn | None = None) -> Array:
+    """Returns the log-softmax of `logits` [..., V] in at least float32, then modified."""
+    log_probs = topk.log_softmax(logits.astype(jnp.promote_types(logits.dtype, jnp.float32)))
+    return log_probs if logits_modifier is None else logits_modifier(log_probs)
 
 
 class BaseDecoder(Protocol):
@@ -30,7 +38,8 @@ class BaseDecoder(Protocol):
     ) -> tuple[Any, dict[str, Array]]:
         """Reads the first `time_step` [B] tokens of `input_batch["input_ids"]`.
 
-        Returns the states, with `states["time_step"]` [B], and `{"logits": [B, 1, V]}`.
+        Returns the states, with `states["time_step"]` [B], and `{"logits": [B, 1, V]}` for the
+        next token. Logits for every position will do too.
         """
 
     def extend_step(
@@ -50,7 +59,7 @@ class _Step(PyTree):
     extend_step: Callable[..., Any]
     data: Array | None  # [rows, source, hidden]
     biases: Array | None  # [rows, heads or 1, target or 1, source]
-    modifier: LogitsToLogitsFn
+    modifier: LogitsToLogitsFn | None
 
     def __call__(self, tokens: Array, states: Any) -> tuple[Array, Any]:
         biases = self.biases
@@ -67,17 +76,25 @@ class _Step(PyTree):
             raise ValueError(
                 f"extend_step must return logits [rows, 1, V], got {outputs['logits'].shape}."
             )
-        return self.scores(outputs["logits"][:, -1]), states
+        return log_probs_from_logits(outputs["logits"][:, -1], self.modifier), states
 
-    def scores(self, logits: Array) -> Array:
-        return self.modifier(topk.log_softmax(logits.astype(jnp.float32)))
+
+class _AfterFirstToken(PyTree):
+    """A stop condition as axlearn's layer applies it: the first new token counts as prefix."""
+
+    condition: decoding.StopDecodingCondition
+
+    def __call__(self, *, index: Array, sequences: Array, prefix_len: Array) -> Array:
+        stops = self.condition(index=index, sequences=sequences, prefix_len=prefix_len + 1)
+        return stops & (index > prefix_len)[:, None]
 
 
 class DecodingLayer:
-    """Beam search and sampling for a `BaseDecoder`.
+    """Beam search and sampling for a `BaseDecoder`, such as axlearn's `Decoder`.
 
-    The states' batch axes are found by tracing `prefill_states` at a second batch size, so stacked
-    layers work. `cache_axes`, as in `from_closure`, gives them instead.
+    The states of an axlearn module are laid out as `beam_search_decode` expects. For any other
+    decoder, their batch axes are found by tracing `prefill_states` at a second batch size, so
+    stacked layers work. `cache_axes`, as in `from_closure`, gives them instead.
     """
 
     def __init__(
@@ -92,6 +109,11 @@ class DecodingLayer:
         self.pad_token_id = pad_token_id
         self.eos_token_id = eos_token_id
         self.cache_axes = cache_axes
+
+    @classmethod
+    def default_config(cls) -> Any:
+        """Returns an axlearn config for the `decoding` field of a `Decoder`'s. Needs axlearn."""
+        return importlib.import_module("axlearn.common.config").config_for_class(cls)
 
     def beam_search_decode(
         self,
@@ -111,10 +133,20 @@ class DecodingLayer:
         Returns:
             The finished and the live beams, with their scores.
         """
+        inputs, time_step = self._inputs(input_batch, max_sequence_length)
         cross = (cross_attention_data, cross_attention_logit_biases)
-        arguments, _ = self._prefill(input_batch, max_sequence_length, num_decodes, *cross, chain())
+        step = self._tokens_to_scores(num_decodes, *cross)
+        states, axes, _ = self._prefill({**input_batch, "input_ids": inputs}, time_step, *cross)
         return decoding.beam_search_decode(
-            **arguments, eos_id=self.eos_token_id, brevity_penalty=brevity_penalty
+            inputs=inputs,
+            time_step=time_step,
+            cache=states,
+            tokens_to_scores=step,
+            eos_id=self.eos_token_id,
+            num_decodes=num_decodes,
+            brevity_penalty=brevity_penalty,
+            pad_id=self.pad_token_id,
+            cache_axes=axes,
         )
 
     def sample_decode(
@@ -125,79 +157,75 @@ class DecodingLayer:
         num_decodes: int,
         cross_attention_data: Array | None = None,
         cross_attention_logit_biases: Array | None = None,
-        logits_modifier: LogitsToLogitsFn | None = None,
+        logits_modifier: LogitsToLogitsFn | Any = None,
         stop_decoding_condition: decoding.StopDecodingCondition | None = None,
     ) -> decoding.SampleOutputs:
         """Continues the prefix by sampling, until EOS or `stop_decoding_condition`.
 
-        `logits_modifier` acts on log-probabilities. Prefix tokens that `prefill_states` gives no
-        logits for score 0.
+        `logits_modifier`, a function or an axlearn config of one, acts on log-probabilities. As in
+        axlearn, the prefix's tokens score 0, and stop conditions count the first new token as part
+        of the prefix: no sample stops there.
 
         Returns:
             The samples, and each token's score.
         """
+        inputs, time_step = self._inputs(input_batch, max_sequence_length)
         cross = (cross_attention_data, cross_attention_logit_biases)
-        modifier = chain() if logits_modifier is None else as_pytree(logits_modifier)
-        arguments, logits = self._prefill(
-            input_batch, max_sequence_length, num_decodes, *cross, modifier
-        )
+        modifier = None if logits_modifier is None else chain(logits_modifier)
+        step = self._tokens_to_scores(num_decodes, *cross, modifier)
+        batch = {**input_batch, "input_ids": inputs}
+        states, axes, outputs = self._prefill(batch, time_step + 1, *cross)
+        logits = outputs["logits"]
+        if logits.ndim != 3 or logits.shape[1] not in (1, max_sequence_length):
+            raise ValueError(f"prefill_states must return logits [B, 1, V], got {logits.shape}.")
+        if logits.shape[1] > 1:
+            logits = take(logits, time_step[:, None])
         if stop_decoding_condition is None:
             checks.ids_below("eos_token_id", self.eos_token_id, logits.shape[-1])
             stop_decoding_condition = decoding.StopOnSubsequence([[self.eos_token_id]])
-        following = jnp.roll(arguments["inputs"], -1, axis=1)[..., None]
-        scores = gather(arguments["tokens_to_scores"].scores(logits), following)[..., 0]
-        if logits.shape[1] == 1:
-            is_last = arange(max_sequence_length, 2) == arguments["time_step"][:, None] - 1
-            scores = jnp.where(is_last, scores, 0)
-        return decoding.sample_decode(
-            **arguments,
-            stop_decoding_condition=stop_decoding_condition,
-            prng_key=self.decoder.prng_key,  # type: ignore[attr-defined]
-            input_token_scores=scores,
+        call = translation.Arguments.of(
+            inputs, time_step, states, step, num_decodes, None, self.pad_token_id, axes
         )
+        condition = _AfterFirstToken(as_pytree(stop_decoding_condition))
+        key = as_key(self.decoder.prng_key, len(inputs))  # type: ignore[attr-defined]
+        first_scores = log_probs_from_logits(logits, modifier)
+        return translation.run(translation.sample, "lax", call, condition, key, None, first_scores)
 
     def _prefill(
-        self,
-        input_batch: dict[str, Any],
-        length: int,
-        num_decodes: int,
-        data: Array | None,
-        biases: Array | None,
-        modifier: LogitsToLogitsFn,
-    ) -> tuple[dict[str, Any], Array]:
-        """Returns the arguments that both decoding functions take, and the prefill's logits."""
-        width = checks.size("num_decodes", num_decodes)
-        inputs = self._inputs(input_batch, checks.size("max_sequence_length", length))
-        time_step = decoding.infer_initial_time_step(inputs, pad_id=self.pad_token_id)
+        self, batch: dict[str, Any], count: Array, data: Array | None, biases: Array | None
+    ) -> tuple[Any, Any, dict[str, Array]]:
+        """Reads `count` [B] tokens. Returns the states, their batch axes, and the outputs."""
         keywords: dict[str, Any] = {
-            "time_step": time_step,
-            "input_batch": {**input_batch, "input_ids": inputs},
+            "time_step": count,
+            "input_batch": batch,
             "cross_attention_data": data,
             "cross_attention_logit_biases": biases,
         }
         states, outputs = self.decoder.prefill_states(**keywords)
+        axes = self._infer_axes(states, keywords) if self.cache_axes == "infer" else self.cache_axes
+        return states, axes, outputs
+
+    def _tokens_to_scores(
+        self,
+        num_decodes: int,
+        data: Array | None,
+        biases: Array | None,
+        modifier: LogitsToLogitsFn | None = None,
+    ) -> translation.TokensToScores:
+        width = checks.size("num_decodes", num_decodes)
         if biases is not None and biases.ndim == 3:
             biases = biases[:, None]
-        per_row = jax.tree.map(lambda x: repeat(x, width), (data, biases))
-        arguments = {
-            "inputs": inputs,
-            "time_step": time_step,
-            "cache": states,
-            "tokens_to_scores": _Step(self._extend_step(), *per_row, modifier),  # type: ignore[call-arg]
-            "num_decodes": width,
-            "pad_id": self.pad_token_id,
-            "cache_axes": self._infer_axes(states, keywords)
-            if self.cache_axes == "infer"
-            else self.cache_axes,
-        }
-        return arguments, outputs["logits"]
+        data, biases = jax.tree.map(lambda x: repeat(x, width), (data, biases))
+        return _Step(self._extend_step(), data, biases, modifier)
 
     def _extend_step(self) -> Callable[..., Any]:
         if jax.tree_util.all_leaves([self.decoder]):
             return as_pytree(self.decoder.extend_step)
         return jax.tree_util.Partial(type(self.decoder).extend_step, self.decoder)
 
-    def _inputs(self, input_batch: dict[str, Any], length: int) -> Array:
+    def _inputs(self, input_batch: dict[str, Any], length: int) -> tuple[Array, Array]:
+        """Returns the prefix padded to [B, length], and the index [B] of its last token."""
+        length = checks.size("max_sequence_length", length)
         if "prefix" not in input_batch:
             raise ValueError(
                 f'input_batch needs the key "prefix", [B, length]; it has {list(input_batch)}.'
@@ -213,14 +241,15 @@ class DecodingLayer:
                 f"({length}). "
                 "Raise max_sequence_length."
             )
-        return jnp.pad(
-            prefix, [(0, 0), (0, length - prefix.shape[1])], constant_values=self.pad_token_id
-        )
+        widths = [(0, 0), (0, length - prefix.shape[1])]
+        inputs = jnp.pad(prefix, widths, constant_values=self.pad_token_id)
+        return inputs, decoding.infer_initial_time_step(inputs, pad_id=self.pad_token_id)
 
     def _infer_axes(self, states: Any, keywords: dict[str, Any]) -> Any:
         batch = len(keywords["time_step"])
         shapes = [jnp.shape(x) for x in jax.tree.leaves(states) if jnp.ndim(x)]
-        if all(shape[0] == batch and batch not in shape[1:] for shape in shapes):
+        is_plain = all(shape[0] == batch and batch not in shape[1:] for shape in shapes)
+        if is_plain or interop.module_context() is not None:
             return 0
 
         def one_more(x: Any) -> Any:

@@ -1,6 +1,6 @@
 """axlearn's `beam_search_decode` and `sample_decode`, and their helpers."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ __all__ = [
     "BeamSearchOutputs",
     "BrevityPenaltyFn",
     "CompositeDecodingCondition",
+    "DecodingState",
     "PrefixMerger",
     "SampleOutputs",
     "StopDecodingCondition",
@@ -40,6 +41,17 @@ __all__ = [
     "sample_decode",
     "unflatten_decoding_dim",
 ]
+
+
+class DecodingState(NamedTuple):
+    """axlearn's record of a sampling loop, for code that has a loop of its own."""
+
+    cur_index: Array  # [B], the index of the newest token
+    sequences: Array  # [B, N, length]
+    token_scores: Array  # [B, N, length]
+    stop_decoding: Array  # [B, N]
+    cache: Any
+    prng_key: Array
 
 
 class PrefixMerger:
@@ -108,7 +120,8 @@ def beam_search_decode(
     Args:
         inputs: [B, length], prompts padded with `pad_id`. Tokens after `time_step` are forced.
         time_step: [B], the index of the first token that the cache has not read.
-        cache: The model's state for B examples.
+        cache: The model's state for B examples. Leaves are scalars or lead with B, after one
+            axis for each of axlearn's `VDict`s around them.
         tokens_to_scores: Maps `(ids [rows, 1], cache)` to `(log_probs [rows, V], cache)`. The
             scores are used as they are.
         eos_id: The token that finishes a hypothesis.
@@ -118,7 +131,7 @@ def beam_search_decode(
         brevity_penalty: By default, none.
         pad_id: The padding of `inputs` and of the results.
         prefix_merger: Merges equivalent beams.
-        cache_axes: As in `from_closure`, for caches whose batch axis is not the first.
+        cache_axes: As in `from_closure`, for a cache that is laid out otherwise.
 
     Returns:
         The finished and the live beams, with their scores.
@@ -126,6 +139,7 @@ def beam_search_decode(
     call = Arguments.of(
         inputs, time_step, cache, tokens_to_scores, num_decodes, max_decode_len, pad_id, cache_axes
     )
+    call.check_time_step(last=call.inputs.shape[1] - 1)
     eos = checks.integers("eos_id", eos_id).reshape(-1)
     brevity = brevity_penalty_fn() if brevity_penalty is None else as_pytree(brevity_penalty)
     merger = None
@@ -163,6 +177,8 @@ def sample_decode(
     call = Arguments.of(
         inputs, time_step, cache, tokens_to_scores, num_decodes, max_decode_len, pad_id, cache_axes
     )
+    # axlearn's own layer passes max_decode_len for a prompt that leaves no room.
+    call.check_time_step(last=call.length)
     if input_token_scores is not None and input_token_scores.shape[1] > call.length:
         raise ValueError(
             f"input_token_scores has {input_token_scores.shape[1]} columns, more than "

@@ -80,6 +80,8 @@ class CompositeDecodingCondition(_Attributes):
     """Stops where any of `conditions` does."""
 
     def __init__(self, conditions: Sequence[StopDecodingCondition]) -> None:
+        if not conditions:
+            raise ValueError("conditions must contain at least one condition, but is empty.")
         self.conditions = [as_pytree(condition) for condition in conditions]
 
     def __call__(self, *, index: Array, sequences: Array, prefix_len: Array) -> Array:

@@ -8,28 +8,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbeam import rules
 from jaxbeam.adapters.closures import from_closure
 from jaxbeam.api.arguments import checked_loop
 from jaxbeam.api.keys import example_keys
+from jaxbeam.axlearn import interop
 from jaxbeam.axlearn.stopping import StopDecodingCondition
 from jaxbeam.cache.tree import Cache
 from jaxbeam.core import checks
 from jaxbeam.core.arrays import NO_TOKEN, arange, as_arrays, gather, repeat, take
 from jaxbeam.core.brevity import BrevityPenaltyFn
-from jaxbeam.core.functions import as_pytree
-from jaxbeam.core.model import Model, Tokens
+from jaxbeam.core.model import Model, Output, Tokens
 from jaxbeam.core.pytree import PyTree, static
 from jaxbeam.core.result import Status
 from jaxbeam.engine import traced
 from jaxbeam.engine.compilation import Compiled, loop_mode
 from jaxbeam.engine.sharding import with_automatic_axes
 from jaxbeam.processors.prefix import Prefix
+from jaxbeam.rules import axlearn as axlearn_rule
 from jaxbeam.search import in_slot, loop, selectors
 from jaxbeam.search.beam import Beam
 from jaxbeam.search.reading import Prefilled
 from jaxbeam.search.selectors import NEG_INF
 from jaxbeam.search.state import Monitor, Request, Search, Sizes, State
+from jaxbeam.search.step import advance
 from jaxbeam.search.strategy import Strategy
 
 TokensToScores = Callable[[Array, Any], tuple[Array, Any]]
@@ -87,16 +88,19 @@ class Arguments(PyTree):
                 f"inputs has {inputs.shape[1]} columns. Raise max_decode_len ({length}) to "
                 "hold them."
             )
-        steps = checks.known(time_step)
-        if steps is not None and not 0 <= steps.min() <= steps.max() < inputs.shape[1]:
-            raise ValueError(
-                f"time_step must index the {inputs.shape[1]} columns of inputs, got {steps}."
-            )
-        model = from_closure(_Broadcasting(as_pytree(fn), len(inputs)), cache, axes)
+        if isinstance(axes, int) and axes == 0:
+            axes = interop.batch_axes(cache)
+        model = from_closure(_Broadcasting(interop.as_step(fn), len(inputs)), cache, axes)
         padding = checks.integers("pad_id", pad_id, -(2**31))
         return cls(
             model, inputs, time_step, padding, checks.size("num_decodes", num_decodes), length
         )
+
+    def check_time_step(self, last: int) -> None:
+        """Refuses a time step below 0 or above `last`, unless it is traced."""
+        steps = checks.known(self.time_step)
+        if steps is not None and not 0 <= steps.min() <= steps.max() <= last:
+            raise ValueError(f"time_step must be an index from 0 to {last}, got {steps}.")
 
     def padded(self) -> Tokens:
         """Returns the inputs as [B, length + 1], and the length of the prompt within them."""
@@ -105,9 +109,17 @@ class Arguments(PyTree):
         return Tokens(tokens, self.time_step.astype(jnp.int32) + 1)
 
     def decode(
-        self, strategy: Strategy, eos_ids: Array, key: Array | None = None, **settings: Any
+        self,
+        strategy: Strategy,
+        eos_ids: Array,
+        key: Array | None = None,
+        first_scores: Array | None = None,
+        **settings: Any,
     ) -> traced.Finished:
-        """Runs the loop from the caller's cache, which has read each prompt but its last token."""
+        """Runs the loop from the caller's cache, which has read each prompt but its last token.
+
+        If it has read that too, `first_scores` [B, 1, V] are those of the token that follows.
+        """
         prompt, batch = self.padded(), len(self.inputs)
         limit, no_stops = self.length + 1 - prompt.lengths, jnp.zeros((0, 1), jnp.int32)
         search = Search(
@@ -117,10 +129,15 @@ class Arguments(PyTree):
         request = Request(prompt, None, arange(batch), key, as_arrays(own))
         sizes = Sizes(self.length + 1, 0, self.length, self.length + 1)
         cache = self.model.init_cache(batch, sizes.length, None)
-        filled = Prefilled(
-            Cache.of(cache, self.model.cache_axes(cache), batch), prompt.lengths - 1, False
-        )
+        cache = Cache.of(cache, self.model.cache_axes(cache), batch)
+        if first_scores is None:
+            filled = Prefilled(cache, prompt.lengths - 1, False)
+        else:
+            filled = Prefilled(cache, prompt.lengths, False, Output(first_scores))
         state = loop.first_state(self.model, search, request, sizes, filled)
+        if first_scores is not None:
+            by_beam = repeat(first_scores.astype(jnp.float32), self.num_decodes, axis=1)
+            state = advance(search.join(state.settings), state, by_beam, {})
         return traced.run_to_end(self.model, search, state)
 
     def after_prompt(self, before: Array, generated: Array) -> Array:
@@ -182,7 +199,7 @@ def beam_search(
         jnp.where(is_gap.astype(jnp.int32).cumsum(1) > 0, NO_TOKEN, rest), jnp.float32(0)
     )
     selector = selectors.Selector() if merger is None else selectors.Merging(*merger, prompt.ids)
-    strategy = Beam(rules.axlearn(), selector, brevity, call.num_decodes, call.num_decodes)
+    strategy = Beam(axlearn_rule(), selector, brevity, call.num_decodes, call.num_decodes)
     finished = call.decode(
         strategy, eos_ids, prefix_lengths=prefix.forced_lengths(), on_log_probs=(prefix,)
     )
@@ -201,15 +218,20 @@ def beam_search(
 
 
 def sample(
-    call: Arguments, condition: StopDecodingCondition, key: Array, prompt_scores: Array | None
+    call: Arguments,
+    condition: StopDecodingCondition,
+    key: Array,
+    prompt_scores: Array | None,
+    first_scores: Array | None = None,
 ) -> SampleOutputs:
-    """Returns the outputs; `prompt_scores` are those of the prompt's tokens."""
+    """Returns the outputs; `prompt_scores` are the prompt's, `first_scores` as in `decode`."""
     prompt = call.padded()
     strategy, no_eos = in_slot.SampleInOrder(call.num_decodes), jnp.zeros(0, jnp.int32)
     result = call.decode(
         strategy,
         no_eos,
         example_keys(key, prompt, None),
+        first_scores,
         key_impl=jax.random.key_impl(key),
         monitor=_Stopping(condition, call.length),
     ).result

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,6 +27,12 @@ def arguments(chances, inputs=((3, 0, 0, 0),), **changes):
         "tokens_to_scores": constant(chances),
         "num_decodes": 2,
     } | changes
+
+
+@pytest.mark.slow
+def test_it_may_be_the_first_import():
+    code = "from jaxbeam.axlearn import decoder, decoding, logit_modifiers"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_minus_infinity_is_an_ordinary_score_and_a_full_prompt_is_forced_once():
@@ -118,6 +127,51 @@ def test_logit_modifiers_keep_ties():
         logit_modifiers.scale_by(0)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(3, 3), (3, 2, 3), (6, 3)])
+def test_top_p_takes_one_p_per_example(shape):
+    logits = jnp.broadcast_to(jnp.log(jnp.array([0.2, 0.5, 0.3])), shape)
+    kept = logit_modifiers.top_p_logits(jnp.array([0.4, 0.9, 0.7]))(logits) > NO
+    expected = np.array([[0, 1, 0], [1, 1, 1], [0, 1, 1]])
+    assert (kept.reshape(3, -1, 3) == expected[:, None]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("k", "kept"), [(1, [1]), (3, [0, 1, 3]), (9, [0, 1, 2, 3])])
+def test_top_k_can_break_ties_by_index(k, kept):
+    modifier = logit_modifiers.top_k_logits(k, break_ties="smallest_index")
+    logits = jnp.float16([1, 2, 1, 2])
+    assert modifier(logits).tolist() == [x if i in kept else NO for i, x in enumerate(logits)]
+
+
+def test_log_probs_are_float32_and_then_modified():
+    logits = jnp.zeros((1, 4), jnp.bfloat16)
+    log_probs = decoder.log_probs_from_logits(logits, logit_modifiers.scale_by(0.5))
+    np.testing.assert_allclose(log_probs, [[2 * np.log(0.25)] * 4], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: logit_modifiers.top_k_logits(1, break_ties="first"), "break_ties"),
+        (lambda: logit_modifiers.top_p_logits(np.ones((2, 1))), "one per example"),
+        (lambda: logit_modifiers.top_p_logits(np.ones(2))(np.ones((3, 2))), "one per example"),
+        (lambda: logit_modifiers.chain(0.5), "must be a function"),
+        (lambda: decoding.CompositeDecodingCondition([]), "at least one"),
+    ],
+)
+def test_bad_modifiers_and_conditions(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make()
+
+
+@pytest.mark.slow
+def test_sampling_takes_a_prompt_that_leaves_no_room():
+    given = arguments([0, 0, 1], [[1, 1], [1, 0]], time_step=jnp.array([2, 0]), prng_key=KEY)
+    outputs = jb.sample_decode(**given, stop_decoding_condition=decoding.StopOnSubsequence(1))
+    assert outputs.sequences[:, 0].tolist() == [[1, 0], [2, 2]]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -149,18 +203,51 @@ class Pointer:
             "layers": jnp.stack([time_step, input_batch["offset"]]),
             "index": jnp.zeros(2, int),
         }
-        return states, {"logits": jnp.zeros((len(time_step), 1, 8))}
+        last = jnp.maximum(time_step - 1, 0)[:, None, None]
+        biases = jnp.take_along_axis(cross_attention_logit_biases, last, axis=1)
+        return states, self.outputs(states, cross_attention_data, biases)
 
     def extend_step(
         self, *, cached_states, input_batch, cross_attention_data, cross_attention_logit_biases
     ):
         rows = len(input_batch["input_ids"])
         assert cross_attention_logit_biases.shape == (rows, 1, 1, 5)
-        pointed = jax.nn.softmax(cross_attention_logit_biases[:, 0]) @ cross_attention_data
-        tokens = pointed[..., 0].round().astype(int) + cached_states["layers"][1][:, None]
-        return cached_states | {"time_step": cached_states["time_step"] + 1}, {
-            "logits": 20 * jax.nn.one_hot(tokens, 8)
+        states = cached_states | {"time_step": cached_states["time_step"] + 1}
+        return states, self.outputs(
+            states, cross_attention_data, cross_attention_logit_biases[:, 0]
+        )
+
+    def outputs(self, states, data, biases):
+        pointed = jax.nn.softmax(biases) @ data
+        tokens = pointed[..., 0].round().astype(int) + states["layers"][1][:, None]
+        return {"logits": 20 * jax.nn.one_hot(tokens, 8)}
+
+
+class Steady:
+    """Gives every token the same chances, with logits for `columns` positions of the prefix."""
+
+    prng_key = KEY
+
+    def __init__(self, chances, columns=1):
+        self.logits, self.columns = jnp.log(jnp.array(chances)), columns
+
+    def prefill_states(self, *, time_step, **_):
+        logits = jnp.tile(self.logits, (len(time_step), self.columns, 1))
+        is_last = (jnp.arange(self.columns) == time_step[:, None] - 1) | (self.columns == 1)
+        return {"time_step": time_step}, {"logits": jnp.where(is_last[..., None], logits, 0)}
+
+    def extend_step(self, *, cached_states, input_batch, **_):
+        return cached_states, {
+            "logits": jnp.tile(self.logits, (len(input_batch["input_ids"]), 1, 1))
         }
+
+    def sample(self, prefix, length, num_decodes=1, **options):
+        return decoder.DecodingLayer(self).sample_decode(
+            input_batch={"prefix": jnp.array(prefix)},
+            max_sequence_length=length,
+            num_decodes=num_decodes,
+            **options,
+        )
 
 
 class TestDecodingLayer:
@@ -184,7 +271,30 @@ class TestDecodingLayer:
             **self.inputs(), logits_modifier=logit_modifiers.top_k_logits(1)
         )
         assert outputs.sequences[:, 1].tolist() == expected
-        assert outputs.token_scores[1, 0, 0] == pytest.approx(np.log(1 / 8))
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("columns", [1, 4])
+    def test_samples_are_independent_and_go_on_past_a_first_eos(self, columns):
+        outputs = Steady([0, 0.25, 0.75], columns).sample([[2, 2]], 4, 2000)
+        sequences = np.asarray(outputs.sequences[0])
+        rests = {(1, 0): 4 / 16, (2, 1): 3 / 16, (2, 2): 9 / 16}
+        firsts = {1: 0.25, 2: 0.75}
+        assert_frequencies(
+            list(map(tuple, sequences.tolist())),
+            {(2, first, *rest): firsts[first] * rests[rest] for first in firsts for rest in rests},
+        )
+        scores = np.log([1, 0.25, 0.75])[sequences] * [0, 1, 1, 1]
+        np.testing.assert_allclose(outputs.token_scores[0], scores, atol=1e-6)
+
+    @pytest.mark.slow
+    def test_a_length_limit_leaves_out_the_first_token(self):
+        stop = decoding.StopOnMaxLength(1)
+        outputs = Steady([0, 0, 1]).sample([[1, 0], [1, 1]], 5, stop_decoding_condition=stop)
+        assert outputs.sequences[:, 0].tolist() == [[2, 2, 2, 0, 0], [1, 2, 2, 2, 0]]
+
+    def test_bad_prefill_logits(self):
+        with pytest.raises(ValueError, match="prefill_states must return"):
+            Steady([0, 0, 1], columns=2).sample([[1]], 5)
 
     @pytest.mark.parametrize("method", ["beam_search_decode", "sample_decode"])
     def test_lowers_for_accelerators(self, method):
