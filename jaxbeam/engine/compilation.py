@@ -85,7 +85,7 @@ class Program:
         uses: dict[_Use, Hashable] = {}
 
         def on_leaves(constants: dict[int, list[Any]], *arrays: list[Any]) -> Any:
-            def replay(index: int, *args: Any, **kwargs: Any) -> Any:
+            def replay(index: int, /, *args: Any, **kwargs: Any) -> Any:
                 signature, inputs = Signature.of(args, kwargs)
                 trace = _tracer.get()((index, signature))
                 uses.setdefault((index, signature), trace.fingerprint)
