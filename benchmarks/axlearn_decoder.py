@@ -9,7 +9,7 @@ import time
 
 import jax
 import numpy as np
-from axlearn.common import attention, decoder, embedding, logit_modifiers, module
+from axlearn.common import attention, decoder, decoding, embedding, logit_modifiers, module
 
 import jaxbeam as jb
 
@@ -74,7 +74,9 @@ def compare(name):
         options = {"logits_modifier": modifier, "stop_decoding_condition": lambda **_: False}
         return program(layer, "sample_decode", **options)
 
-    searches = [program(layer, "beam_search_decode") for layer in layers]
+    # On random weights, only so strong a penalty keeps a search going to its last step.
+    penalty = decoding.brevity_penalty_fn(alpha=4.0, bp_type="hf")
+    searches = [program(layer, "beam_search_decode", brevity_penalty=penalty) for layer in layers]
     modifiers = [m.top_p_logits(0.9) for m in (logit_modifiers, jb.axlearn.logit_modifiers)]
     for task, programs in [
         ("beam search", searches),
@@ -85,6 +87,8 @@ def compare(name):
         print(f"{name}, {task}: axlearn {theirs:.3f} s, jaxbeam {ours:.3f} s, {theirs / ours:.2f}x")
     theirs, ours = (search(state, inputs) for search in searches)
     np.testing.assert_array_equal(ours.sequences, theirs.sequences)
+    np.testing.assert_array_equal(ours.live_sequences, theirs.live_sequences)
+    assert ours.live_sequences[..., -1].any(1).all(), "a search ended early"
 
 
 if __name__ == "__main__":

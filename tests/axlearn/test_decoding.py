@@ -114,6 +114,17 @@ def test_stop_conditions():
     assert outputs.sequences[:, 0].tolist() == [[2, 2, 2, 0, 0], [2, 2, 2, 2, 0]]
 
 
+@pytest.mark.slow
+def test_a_plain_function_may_be_the_stop_condition():
+    def after_two(*, index, sequences, prefix_len):
+        return (index > prefix_len)[:, None]
+
+    outputs = jb.sample_decode(
+        **arguments([0, 0, 1]), prng_key=KEY, stop_decoding_condition=after_two
+    )
+    assert outputs.sequences.tolist() == [[[2, 2, 0, 0]] * 2]
+
+
 def test_logit_modifiers_keep_ties():
     logits = jnp.log(jnp.array([[0.1, 0.4, 0.25, 0.25]]))
     for modifier, kept in [
