@@ -102,6 +102,23 @@ def test_the_functions_serve_axlearns_own_layer(stack, monkeypatch):
             assert_same(ours, theirs)
 
 
+def test_a_sample_has_axlearns_distribution():
+    theirs, ours = decoders(attention.RepeatedTransformerLayer)
+    options = {"max_sequence_length": 3, "logits_modifier": logit_modifiers.top_k_logits(3)}
+    state = weights(theirs, 0)
+
+    def counts(layer, examples, num_decodes):
+        batch = {"prefix": np.ones((examples, 1), np.int32)}
+        run = functools.partial(decode, layer, "sample_decode", num_decodes=num_decodes, **options)
+        sequences = np.asarray(jax.jit(run)(state, input_batch=batch).sequences).reshape(-1, 3)
+        return np.bincount(sequences @ VOCAB ** np.arange(3), minlength=VOCAB**3)
+
+    # axlearn's samples of one example share their first token, so it gets one of each of many.
+    expected, found = counts(theirs, 4000, 1), counts(ours, 1, 4000)
+    assert np.count_nonzero(expected) > 10
+    assert (abs(found - expected) <= 4 * np.sqrt(found + expected)).all()
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     "make",
