@@ -67,8 +67,9 @@ def _hf_generate(hf, inputs, beams, steps, **settings):
     )
 
     @jax.jit
-    def generate(params, ids, mask):
-        return FlaxGenerationMixin.generate(hf, ids, config, params=params, attention_mask=mask)
+    def generate(params, ids, mask=None):
+        masks = {} if mask is None else {"attention_mask": mask}
+        return FlaxGenerationMixin.generate(hf, ids, config, params=params, **masks)
 
     return lambda: np.asarray(generate(hf.params, *inputs).sequences)[:, -steps:].tolist()
 
@@ -107,7 +108,7 @@ def whisper(tiny):
         _follow("transformers' Whisper", hf=hf),
         lambda tokens, source: hf(source[None], tokens).logits,
         lambda _, source, *sizes: _hf_generate(
-            hf, (source, None), *sizes, decoder_start_token_id=0
+            hf, [source], *sizes, decoder_start_token_id=0
         ),
         source=lambda x: np.float32(np.random.default_rng(0).normal(size=(len(x), *frames))),
         has_beams=True,

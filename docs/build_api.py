@@ -23,6 +23,7 @@ SECTIONS = {
     "SourceCache processors.Processor processors.Tracker processors.Context processors.Bounds "
     "Rule Pool decode Strategy Frontier Beams Scores",
     "axlearn": "beam_search_decode sample_decode DecodingLayer axlearn.decoder.BaseDecoder "
+    "axlearn.decoder.log_probs_from_logits "
     "axlearn.decoding.PrefixMerger axlearn.decoding.StopOnSubsequence "
     "axlearn.decoding.StopOnMaxLength axlearn.decoding.CompositeDecodingCondition "
     "axlearn.logit_modifiers.chain axlearn.logit_modifiers.scale_by "

@@ -51,7 +51,7 @@ def probing() -> Iterator[None]:
 class Mixed(PyTree):
     """A pytree in which only arrays are traced. Its other leaves are compiled in.
 
-    An Equinox module, for one, has its sizes, rates, flags and activation functions among its leaves.
+    An Equinox module, for one, has sizes, rates, flags and functions among its leaves.
     """
 
     traced: list[Any]

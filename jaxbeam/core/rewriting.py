@@ -1,7 +1,7 @@
 """Rewrites a loop's body so that XLA does not copy the same large array in every step.
 
 Before a product, it transposes keys [rows, S, H, D] to have the heads first, even those of an
-encoder that never change. For a single row, it also makes a real copy of a transposed weight matrix.
+encoder that never change. For a single row, it also copies a transposed weight matrix.
 Either takes several times as long as the product itself.
 """
 
@@ -66,7 +66,7 @@ def rewritten(
 
 
 def _laid_out(product: Any, side: int) -> tuple[list[Any], Any]:
-    """Returns what puts one operand's batch axes first and its summed axes last, and the product."""
+    """Returns what puts an operand's batch axes first and summed axes last, and the product."""
     summed, batch = map(list, product.params["dimension_numbers"])
     operands = list(product.invars)
     axes = range(operands[side].aval.ndim)

@@ -119,7 +119,7 @@ def grow(state: State, factor: float = 2) -> State:
 
 
 def _gains_from_rewriting(model: Model, state: State) -> bool:
-    """Says whether the cache holds inputs, such as an encoder's output, or there is a single row."""
+    """Says whether the cache holds inputs, such as an encoder's output, or there is one row."""
     parts = jax.tree.leaves(state.cache, is_leaf=lambda x: isinstance(x, PerRow))
     has_inputs = any(isinstance(x, PerRow) and jax.tree.leaves(x) for x in parts)
     return has_inputs or (state.beams.token.size == 1 and not model.traits.paged)
