@@ -10,14 +10,15 @@ import numpy as np
 from jax import Array
 
 from jaxbeam.core import checks
-from jaxbeam.core.arrays import arange
-from jaxbeam.core.brevity import BrevityPenaltyFn, PowerPenalty
+from jaxbeam.core.arrays import arange, concatenate
+from jaxbeam.core.brevity import BrevityPenaltyFn, PowerPenalty, brevity_penalty_fn
 from jaxbeam.core.pytree import per_example
+from jaxbeam.core.result import Status
 from jaxbeam.processors.base import Context
 from jaxbeam.search.rule import Pool, Rule
 from jaxbeam.search.strategy import Beams, Frontier
 
-__all__ = ["Rule", "axlearn", "ctranslate2", "in_beam", "transformers"]
+__all__ = ["Rule", "axlearn", "ctranslate2", "flax", "in_beam", "transformers"]
 
 
 class _BuiltIn(Rule):
@@ -75,23 +76,48 @@ class _CTranslate2(_BuiltIn):
         return jnp.where(brevity.alpha == 0, settled, pool.finished >= enough)
 
 
-class _Axlearn(_BuiltIn):
-    keeps_live_apart = True
-
-    def length(self, generated: Array, context: Context) -> Array:
-        return (context.lengths - context.step - 1 + generated)[:, None]
-
-    def finishers(self, frontier: Frontier, candidates: Beams) -> Beams:
-        endings = frontier.context.endings
-        earlier = jnp.tri(endings.shape[-1], k=-1, dtype=jnp.bool_)[None, None]
-        repeated = ((endings[..., None] == endings[..., None, :]) & earlier).any(-1)
-        return frontier.extend_each(endings, ~repeated)
+class _UntilHopeless(_BuiltIn):
+    """Stops once no live beam could enter the pool, even one token past the limit."""
 
     def should_stop(
         self, frontier: Frontier, beams: Beams, pool: Pool, brevity: BrevityPenaltyFn
     ) -> Array:
         longest = self.length(frontier.context.limit + 1, frontier.context)
         return pool.hypotheses.score[:, -1] > _best_live_score(beams, brevity, longest)
+
+
+class _Axlearn(_UntilHopeless):
+    keeps_live_apart = True
+
+    def length(self, generated: Array, context: Context) -> Array:
+        return (context.lengths - context.step - 1 + generated)[:, None]
+
+    def finishers(self, frontier: Frontier, candidates: Beams) -> Beams:
+        if frontier.menu is not None:  # Any token may complete an item. The pool has room for K.
+            beams, scores = frontier.beams, frontier.narrowed(frontier.log_probs, "ends")
+            totals, parents, tokens = scores.top_k(beams.live_totals, beams.token.shape[1])
+            return frontier.extend(parents, tokens, totals > -jnp.inf)
+        endings = frontier.context.endings
+        earlier = jnp.tri(endings.shape[-1], k=-1, dtype=jnp.bool_)[None, None]
+        repeated = ((endings[..., None] == endings[..., None, :]) & earlier).any(-1)
+        return frontier.extend_each(endings, ~repeated)
+
+
+class _Flax(_UntilHopeless):
+    reach = 2
+
+    def brevity(self, alpha: float | None) -> BrevityPenaltyFn:
+        return brevity_penalty_fn(alpha=0.6 if alpha is None else alpha, bp_type="t5")
+
+    def finishers(self, frontier: Frontier, candidates: Beams) -> Beams:
+        return candidates.only(candidates.ended)
+
+    def with_fallback(
+        self, frontier: Frontier, finishers: Beams, beams: Beams, pool: Pool
+    ) -> Beams:
+        has_none = (pool.finished == 0) & ~finishers.ended.any(1)
+        beams = beams.replace(score=beams.total).end(frontier.at_limit, Status.LENGTH)
+        return concatenate(finishers, beams.only(beams.ended & has_none[:, None]))
 
 
 class _InBeam(_BuiltIn):
@@ -133,6 +159,16 @@ def axlearn() -> Rule:
     Lengths count the prompt. Beams that reach the limit are in `Result.live`.
     """
     return _Axlearn()
+
+
+def flax() -> Rule:
+    """Returns the rule of Flax's WMT example: EOS candidates among the 2K best finish.
+
+    A number α as `brevity_penalty` is its `alpha`: it ranks by total / ((5 + length) / 6)^α, and is
+    0.6 by default. Its `max_decode_len` is `max_new_tokens` + 1. Beams that reach the limit are
+    results only if nothing has finished, and are then scored by their totals.
+    """
+    return _Flax()
 
 
 def in_beam() -> Rule:

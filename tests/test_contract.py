@@ -41,6 +41,7 @@ MEMBERS = {
     "transformers": beams(),
     "ctranslate2": beams(lambda rows: {"rule": rules.ctranslate2(1.5), "num_decodes": 5}),
     "axlearn": beams(lambda rows: {"rule": rules.axlearn()}, alpha=None),
+    "flax": beams(lambda rows: {"rule": rules.flax()}, alpha=None),
     "in_beam": beams(lambda rows: {"rule": rules.in_beam()}, alpha=None),
     "beam sampling": beams(with_key()),
     "diverse": beams(lambda rows: {"num_groups": 2, "diversity_penalty": 0.7}),

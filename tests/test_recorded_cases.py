@@ -1,4 +1,4 @@
-"""Outputs recorded from axlearn, transformers, CTranslate2, fastnn and PaddlePaddle."""
+"""Outputs recorded from axlearn, transformers, CTranslate2, Flax, fastnn and PaddlePaddle."""
 
 import jax
 import jax.numpy as jnp
@@ -46,7 +46,7 @@ def keywords_for(options):
     return options | {"processors": processors}
 
 
-@pytest.mark.parametrize(("table", "case"), cases("transformers", "ctranslate2", "in_beam"))
+@pytest.mark.parametrize(("table", "case"), cases("transformers", "ctranslate2", "flax", "in_beam"))
 def test_searches(table, case):
     search = jb.alternatives if case["options"]["rule"] == "alternatives" else jb.beam_search
     model = jb.from_closure(
@@ -57,6 +57,17 @@ def test_searches(table, case):
     if "scores" in case:
         scores = np.asarray(result.scores)[0, : len(case["scores"])]
         np.testing.assert_allclose(scores, case["scores"], atol=1e-4)
+
+
+def test_the_flax_rule_has_its_examples_brevity_penalty_by_default():
+    table, (case, *_) = recorded("flax")
+    keywords = keywords_for(case["options"])
+    assert keywords.pop("brevity_penalty") == 0.6
+    model = jb.from_closure(
+        Partial(attending_uniformly, table.arrays), table.cache([case["context"]])
+    )
+    result = jb.beam_search(model, [case["prompt"]], **keywords)
+    np.testing.assert_allclose(result.scores[0], case["scores"], atol=1e-4)
 
 
 def normalised(tables, ids, cache):

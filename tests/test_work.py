@@ -223,5 +223,25 @@ def test_a_trie_takes_memory_in_proportion_to_its_tokens():
     assert sum(x.nbytes for x in jax.tree.leaves(processors.choices(seqs))) < 18 * 100000
 
 
+@pytest.mark.parametrize(
+    "search", [jb.beam_search, pytest.param(jb.greedy, marks=pytest.mark.slow)]
+)
+def test_a_step_in_a_catalogue_writes_and_ranks_only_allowed_tokens(search):
+    items = np.random.default_rng(0).integers(VOCAB, size=(5000, 3))
+    chain = [processors.choices(items, eos=False).excluding([[7], [8]])]
+    step = jax.tree_util.Partial(
+        lambda table, ids, cache: (table[ids[:, 0] % 7], cache), np.zeros((7, VOCAB), np.float32)
+    )
+    call = search.read(jb.from_closure(step, {}), [[2]] * 2, max_new_tokens=3, processors=chain)
+    state, text = loop_program(call)
+    assert all(x.size <= 32 for x in jax.tree.leaves(state.settings)), (
+        "nothing grows with the items"
+    )
+    assert not [x for x in shapes(r"= f32\[([\d,]+)\]\S* scatter\(", text) if max(x) >= VOCAB]
+    ranked = re.findall(r"chlo.top_k.*?tensor<(?:\d+x)*(\d+)xf32>", lowered_loop(call).as_text())
+    assert 0 < max(map(int, ranked)) < VOCAB / 10
+    assert not re.search(rf"stablehlo.pad.*{VOCAB}", lowered_loop(call).as_text())
+
+
 def test_the_search_tree_is_returned_only_when_asked_for():
     assert jb.beam_search(Table.random().model(), [[2]], max_new_tokens=2).tree is None

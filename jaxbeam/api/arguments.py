@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ from jaxbeam.core.model import checked_model
 from jaxbeam.engine.call import Call
 from jaxbeam.processors.bans import MinLength, Shortlist, right_aligned
 from jaxbeam.processors.base import Processor, Stateless
+from jaxbeam.processors.menu import Ending, Lister, ends_outputs
 from jaxbeam.processors.prefix import Prefix
 from jaxbeam.search.state import LEAST_STOPS, Search
 from jaxbeam.search.strategy import Strategy
@@ -49,8 +50,11 @@ def make_call(given: Arguments, strategy: Strategy, last: Processor | None = Non
     shortlist, prefix = _shortlist(given["shortlist"]), _prefix(given)
     _check_lengths(bounds, minimum, limit, prefix)
     own = _processors(given["processors"])
-    if any(processor.constrains for processor in own):
-        _check_constraint(eos_ids, stops)
+    own = [x.for_search(bounds, minimum, limit) if isinstance(x, Lister) else x for x in own]
+    if constraints := [processor for processor in own if processor.constrains]:
+        _check_constraints(constraints, strategy, eos_ids, stops)
+    if any(map(ends_outputs, own)):
+        eos_ids = read_eos_ids(())
     if any(processor.constrains for processor in (*own, last) if processor):
         _check_free_step(prefix, limit)
 
@@ -232,14 +236,30 @@ def _check_lengths(bounds: checks.Bounds, minimum: Any, limit: Any, prefix: Pref
             )
 
 
-def _check_constraint(eos_ids: Any, stops: np.ndarray) -> None:
+def _check_constraints(
+    constraints: list[Processor], strategy: Strategy, eos_ids: Any, stops: np.ndarray
+) -> None:
     if len(stops):
         raise ValueError(
             "stop_sequences cannot be combined with choices or automaton: they would cut "
             "outputs short."
         )
-    if not eos_ids.size:
-        raise ValueError("choices and automaton need an eos_id with which to end the output.")
+    if not any(map(ends_outputs, constraints)):
+        if not eos_ids.size:
+            raise ValueError(
+                "choices and automaton need an eos_id with which to end the output. Give one, or "
+                "use choices(eos=False)."
+            )
+    elif len(constraints) > 1:
+        raise ValueError(
+            "choices(eos=False) cannot be combined with another constraint. To narrow it, chain "
+            "its .only() and .excluding()."
+        )
+    elif cast(Lister, constraints[0]).ending is Ending.NESTED and not strategy.takes_nested_choices:
+        raise ValueError(
+            "An item of choices(eos=False) is the start of another, and nothing tells this search "
+            "how likely it is to stop there. Use beam_search, or eos=True."
+        )
 
 
 def _check_free_step(prefix: Prefix | None, limit: Any) -> None:

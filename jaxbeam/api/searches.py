@@ -30,7 +30,7 @@ def beam_search(
     max_new_tokens: Counts,
     num_beams: int = 4,
     num_decodes: int | None = None,
-    brevity_penalty: float | BrevityPenaltyFn = 1.0,
+    brevity_penalty: float | BrevityPenaltyFn | None = None,
     coverage_penalty: float = 0.0,
     rule: Rule | None = None,
     prng_key: Array | None = None,
@@ -68,7 +68,8 @@ def beam_search(
             that all searches share.
         num_beams: How many hypotheses go on at each step.
         num_decodes: How many results to return; by default, `num_beams`.
-        brevity_penalty: A number α ranks by total / length^α. Or any `BrevityPenaltyFn`.
+        brevity_penalty: A number α, by default 1, ranks by total / length^α; `rules.flax()` has
+            its own formula and default. Or any `BrevityPenaltyFn`.
         coverage_penalty: β adds β × Σ log min(attention, 1) over the source to each score.
         rule: From `jaxbeam.rules`; by default `transformers()`.
         prng_key: With a key, candidates are drawn in proportion to exp(total), not maximised.
@@ -221,7 +222,7 @@ def alternatives(
         min_prob: Tokens that are less likely than this are dropped.
         num_beams: Each is completed greedily, or with this many beams.
         brevity_penalty: As in `beam_search`. Giving it, or `rule`, asks for beam search.
-        rule: `rules.transformers()`, the default, or `rules.ctranslate2()`.
+        rule: `rules.transformers()`, the default, `rules.ctranslate2()` or `rules.flax()`.
 
     Returns:
         A `Result` in the order of those tokens, likeliest first.

@@ -9,9 +9,10 @@ from jaxbeam import rules
 from jaxbeam.api.arguments import Arguments, make_call
 from jaxbeam.core import checks
 from jaxbeam.core.arrays import NO_TOKEN
-from jaxbeam.core.brevity import BrevityPenaltyFn, brevity_penalty_fn
+from jaxbeam.core.brevity import BrevityPenaltyFn
 from jaxbeam.core.functions import as_pytree
 from jaxbeam.engine.call import Call
+from jaxbeam.processors.menu import ends_outputs
 from jaxbeam.processors.prefix import Branch
 from jaxbeam.search import in_slot, selectors
 from jaxbeam.search.beam import Beam, Groups
@@ -26,7 +27,7 @@ def beam_search(given: Arguments) -> Call:
     wanted = _num_decodes(given["num_decodes"], rule, group_size, groups)
     _refuse_combinations(given, rule, groups)
 
-    brevity = _brevity(given["brevity_penalty"])
+    brevity = _brevity(given["brevity_penalty"], rule)
     selector = selectors.Selector() if given["prng_key"] is None else selectors.Sampled()
     if given["required_phrases"] is not None:
         selector = selectors.RequiredPhrases(_phrase_sets(given["required_phrases"]))
@@ -36,7 +37,11 @@ def beam_search(given: Arguments) -> Call:
     elif groups > 1:
         strategy = Groups(strategy, penalty, groups, wanted, sort=True)  # type: ignore[arg-type]
     call = make_call(given, strategy)
-    if rule.keeps_live_apart and not call.search.eos_ids.size + call.search.stop_sequences.size:
+    search = call.search
+    can_end = (
+        search.eos_ids.size or search.stop_sequences.size or any(map(ends_outputs, search.trackers))
+    )
+    if rule.keeps_live_apart and not can_end:
         raise ValueError("This rule finishes hypotheses only by EOS: give an eos_id.")
     return call
 
@@ -63,8 +68,8 @@ def alternatives(given: Arguments) -> Call:
     if group_size > 1 or given["rule"] is not None or given["brevity_penalty"] is not None:
         rule, penalty = _rule(given["rule"]), given["brevity_penalty"]
         if rule.keeps_live_apart or not rule.has_pool:
-            raise ValueError("alternatives take rules.transformers() or rules.ctranslate2().")
-        brevity = _brevity(1.0 if penalty is None else penalty)
+            raise ValueError("alternatives take rules.transformers(), ctranslate2() or flax().")
+        brevity = _brevity(penalty, rule)
         each = Beam(rule, selectors.Selector(), brevity, group_size, 1)
         strategy = Groups(each, np.float32(0), groups, groups, sort=False)  # type: ignore[arg-type]
     return make_call(given, strategy, last=Branch(floor, groups))
@@ -134,10 +139,8 @@ def _refuse_combinations(given: Arguments, rule: rules.Rule, groups: int) -> Non
                 )
 
 
-def _brevity(penalty: Any) -> BrevityPenaltyFn:
-    return (
-        as_pytree(penalty) if callable(penalty) else brevity_penalty_fn(alpha=penalty, bp_type="hf")
-    )
+def _brevity(penalty: Any, rule: rules.Rule) -> BrevityPenaltyFn:
+    return as_pytree(penalty) if callable(penalty) else rule.brevity(penalty)
 
 
 def _phrase_sets(sets: Sequence[Sequence[Sequence[int]]]) -> Any:

@@ -20,7 +20,7 @@ class Status(enum.IntEnum):
     EOS = 1
     """Its last token is an EOS."""
     STOP_SEQUENCE = 2
-    """It ends with one of `stop_sequences`."""
+    """It ends with one of `stop_sequences`, or is an item of `choices(eos=False)`."""
     LENGTH = 3
     """It reached `max_new_tokens`."""
     NAN = 4

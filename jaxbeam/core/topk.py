@@ -6,6 +6,7 @@ maxima, and only those blocks are ranked.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Self
 
 import jax
@@ -30,7 +31,7 @@ class Scores(PyTree):
 
     def normalized(self) -> Self:
         """Returns log-probabilities. A row that is all -inf stays so."""
-        return self.replace(shift=_log_sum_exp(self.values, empty=0.0))
+        return self.replace(shift=log_sum_exp(self.values, empty=0.0))
 
     def whole(self) -> Array:
         """Returns every score, at the cost of a pass over them."""
@@ -41,6 +42,20 @@ class Scores(PyTree):
         if self.shift is None:
             return values
         return values - (self.shift if beams is None else take(self.shift, beams))[..., None]
+
+    def banning(self, ban: Callable[[Array], Array]) -> Self:
+        """Returns the scores after `ban`, a function that sets some of [B, K, V] to -inf."""
+        return self.replace(values=ban(self.values))
+
+    def at(self, beams: Array, tokens: Array) -> Array:
+        """Returns the scores of `tokens` after `beams`, both [B, M]."""
+        return self.read(beams, tokens[..., None])[..., 0]
+
+    def read(self, beams: Array, tokens: Array) -> Array:
+        """Returns the scores of several `tokens` [B, N, M] after each of `beams` [B, N]."""
+        batch, _, vocab_size = self.values.shape
+        index = beams[..., None] * vocab_size + jnp.maximum(tokens, 0)
+        return self.shifted(take(self.values.reshape(batch, -1), index), beams)
 
     @functools.partial(always_jit, static_argnames="k")
     def top_k(self, offsets: Array, k: int) -> tuple[Array, Array, Array]:
@@ -56,10 +71,14 @@ class Scores(PyTree):
         )
         window, padding = (1, 1, size), _padding(self, size)
         maxima = lax.reduce_window(self.values, -jnp.inf, lax.max, window, window, padding)
-        maxima = _add(self.shifted(maxima), offsets)
+        maxima = add_offsets(self.shifted(maxima), offsets)
         return _rank_blocks(*_best_blocks(self, offsets, maxima, size, k)[1:], k)
 
-    def by_row(self) -> Self:
+    def top_k_per_row(self, k: int) -> tuple[Array, Array]:
+        """Returns each beam's k highest scores and their tokens, both [B, K, k]."""
+        return top_k_per_row(self, k)
+
+    def by_row(self) -> "Scores":
         """Returns [B × K, 1, V], in which each beam is an example of its own."""
         return jax.tree.map(lambda x: x.reshape(-1, 1, *x.shape[2:]), self)
 
@@ -94,13 +113,22 @@ def draw_k(
     """
     size = _block_size(scores, BLOCK)
     padded = jnp.pad(scores.values, _padding(scores, size), constant_values=-jnp.inf)
-    mass = _log_sum_exp(padded.reshape(*offsets.shape, -1, size), empty=-jnp.inf)
-    maxima = _perturb(keys, 0, _add(scores.shifted(mass), offsets))
+    mass = log_sum_exp(padded.reshape(*offsets.shape, -1, size), empty=-jnp.inf)
+    maxima = _perturb(keys, 0, add_offsets(scores.shifted(mass), offsets))
     if ceilings is not None:
         maxima = _condition_on_maximum(maxima, ceilings)
     block_maxima, sums, beams, columns = _best_blocks(scores, offsets, maxima, size, k, wanted)
     noisy = _condition_on_maximum(_perturb(keys, 1, sums), block_maxima)
     return _rank_blocks(noisy, beams, columns, k)
+
+
+def count_below(ascending: Array, values: Array) -> Array:
+    """Counts the entries of `ascending` [B, M] that are below each of `values` [B, N]."""
+    size, below = ascending.shape[1], jnp.zeros_like(values)
+    for bit in reversed(range(size.bit_length())):
+        more = below + (1 << bit)
+        below = jnp.where((more <= size) & (take(ascending, more - 1) < values), more, below)
+    return below
 
 
 def _block_size(scores: Scores, most: int) -> int:
@@ -112,14 +140,15 @@ def _padding(scores: Scores, size: int) -> list[tuple[int, int]]:
 
 
 @functools.partial(always_jit, static_argnames="empty")
-def _log_sum_exp(x: Array, empty: float) -> Array:
+def log_sum_exp(x: Array, empty: float) -> Array:
+    """Reduces the last axis. A row that is all -inf gives `empty`."""
     peak = x.max(-1)
     shift = jnp.where(peak == -jnp.inf, 0, peak)
     total = shift + jnp.log(jnp.exp(x - shift[..., None]).sum(-1))
     return jnp.where(total == -jnp.inf, empty, total)
 
 
-def _add(values: Array, offsets: Array) -> Array:
+def add_offsets(values: Array, offsets: Array) -> Array:
     """Adds along the last axis. An absent beam stays absent, whatever the model said for it."""
     sums = values + offsets[..., None]
     sums = jnp.where(jnp.isnan(sums), jnp.inf, sums)
@@ -149,7 +178,7 @@ def _best_blocks(
         lambda x, beam, at: lax.dynamic_slice(x, (beam, at), (1, size))[0], (None, 0, 0)
     )
     values = jax.vmap(read)(scores.values, beams, reads)
-    sums = _add(scores.shifted(values, beams), take(offsets, beams))
+    sums = add_offsets(scores.shifted(values, beams), take(offsets, beams))
     sums = jnp.where(arange(size, 3) >= (starts - reads)[..., None], sums, -jnp.inf)
     return take(maxima, blocks), sums, beams, reads
 

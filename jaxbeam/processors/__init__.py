@@ -7,6 +7,7 @@ from jaxbeam.core.checks import Bounds
 from jaxbeam.processors.automaton import automaton
 from jaxbeam.processors.bans import no_repeat_ngram, suppress_sequences, suppress_tokens
 from jaxbeam.processors.base import Context, Processor, Tracker, regroupable
+from jaxbeam.processors.catalogue import Catalogue, choices
 from jaxbeam.processors.filters import min_p, top_k, top_p
 from jaxbeam.processors.penalties import (
     frequency_penalty,
@@ -16,10 +17,10 @@ from jaxbeam.processors.penalties import (
     temperature,
 )
 from jaxbeam.processors.phrases import boost_phrases
-from jaxbeam.processors.trie import choices
 
 __all__ = [
     "Bounds",
+    "Catalogue",
     "Context",
     "Processor",
     "Tracker",

@@ -9,6 +9,7 @@ from jaxbeam.core.brevity import BrevityPenaltyFn, PowerPenalty
 from jaxbeam.core.pytree import per_example, static
 from jaxbeam.core.result import Status
 from jaxbeam.core.topk import Scores
+from jaxbeam.processors.menu import Ending
 from jaxbeam.search.rule import Pool, Rule
 from jaxbeam.search.selectors import Selector
 from jaxbeam.search.strategy import Beams, Frontier, Strategy
@@ -16,6 +17,8 @@ from jaxbeam.search.strategy import Beams, Frontier, Strategy
 
 class Beam(Strategy):
     """The K best candidates without EOS go on; the rule says which finish and when to stop."""
+
+    takes_nested_choices = True
 
     rule: Rule
     selector: Selector
@@ -52,18 +55,25 @@ class Beam(Strategy):
         context, num_beams = frontier.context, self.num_beams
         # Enough that K go on even if every ending ranks first. The batch has room for the example
         # with the most endings, but each takes only as many as it would alone.
-        room = num_beams * max(2, 1 + context.endings.shape[-1])
-        wanted = num_beams * jnp.maximum(2, 1 + frontier.num_endings)
+        fewest = max(self.selector.fewest, self.rule.reach)
+        room = num_beams * max(fewest, 1 + context.endings.shape[-1])
+        wanted = num_beams * jnp.maximum(fewest, 1 + frontier.num_endings)
         ranking = frontier.log_probs if ranking is None else ranking
-        candidates = self.selector.candidates(frontier, ranking, room, wanted)
+        beams = candidates = self.selector.candidates(frontier, ranking, room, wanted)
+        if frontier.ending in (Ending.APART, Ending.NESTED):  # Any number may have ended.
+            ranking = frontier.narrowed(ranking, "goes_on")
+            beams = frontier.resumed(self.selector.candidates(frontier, ranking, room, wanted))
 
         length = self.rule.length(context.step + 1, context)
-        beams = candidates.only(~candidates.ended).best(num_beams, jnp.zeros_like(candidates.total))
+        beams = beams.only(~beams.ended)
+        if room > num_beams:
+            beams = beams.best(num_beams, jnp.zeros_like(beams.total))
         beams = frontier.ranked(beams, self.brevity, length)
         finishers = self.rule.finishers(
-            frontier, jax.tree.map(lambda x: x[:, :num_beams], candidates)
+            frontier, jax.tree.map(lambda x: x[:, : num_beams * self.rule.reach], candidates)
         )
         finishers = frontier.ranked(finishers, self.brevity, length)
+        finishers = self.rule.with_fallback(frontier, finishers, beams, state)
 
         pool = state.replace(
             hypotheses=concatenate(state.hypotheses, finishers).best(
@@ -88,6 +98,8 @@ class Groups(Strategy):
     In each step the groups choose in turn, and a token loses `penalty` for each beam of an
     earlier group that has just taken it. The penalty steers the choice, and is not in the scores.
     """
+
+    takes_nested_choices = True
 
     beam: Beam
     penalty: Array = per_example()
@@ -160,10 +172,12 @@ def _part(frontier: Frontier, group: Array, size: int) -> Frontier:
     def cut(x: Array) -> Array:
         return lax.dynamic_slice_in_dim(x, group * size, size, axis=1)
 
-    context, key = frontier.context, frontier.key
+    context, key, scores = frontier.context, frontier.key, frontier.log_probs
+    slots = jnp.broadcast_to(group * size + arange(size, 2), (len(context.step), size))
     return frontier.replace(
         beams=jax.tree.map(cut, frontier.beams),
-        log_probs=jax.tree.map(cut, frontier.log_probs),
+        log_probs=jax.tree.map(cut, Scores(scores.values, scores.shift)),
+        menu=frontier.menu and frontier.menu.of(slots),
         coverage=jax.tree.map(cut, frontier.coverage),
         key=None if key is None else jax.vmap(jax.random.fold_in, (0, None))(key, group),
         context=context.replace(history=cut(context.history), endings=cut(context.endings)),

@@ -8,6 +8,7 @@ from jaxbeam.core.arrays import arange, concatenate, take, where
 from jaxbeam.core.brevity import BrevityPenaltyFn, PowerPenalty
 from jaxbeam.core.pytree import static
 from jaxbeam.core.result import Status
+from jaxbeam.processors.menu import Ending
 from jaxbeam.search.strategy import Beams, Frontier, Strategy
 
 
@@ -24,10 +25,11 @@ class Greedy(InSlot):
 
     independent = True
     ranks_beams = False
+    takes_nested_choices = True  # It stops at the shorter, which is the likelier.
 
     def choose(self, frontier: Frontier) -> Beams:
         """Returns one child of each beam."""
-        return frontier.extend_each(topk.top_k_per_row(frontier.log_probs, 1)[1])
+        return frontier.extend_each(frontier.log_probs.top_k_per_row(1)[1])
 
     def step(self, frontier: Frontier, state: None) -> tuple[Beams, None]:
         children = self.choose(frontier).end(frontier.at_limit, Status.LENGTH)
@@ -39,6 +41,8 @@ class Greedy(InSlot):
 
 class Sample(Greedy):
     """Each beam draws its token."""
+
+    takes_nested_choices = False
 
     def choose(self, frontier: Frontier) -> Beams:
         assert frontier.key is not None
@@ -61,6 +65,8 @@ class SampleInOrder(Sample):
 class InBeam(InSlot):
     """Finished and live hypotheses compete for the K slots by score."""
 
+    takes_nested_choices = True
+
     brevity: BrevityPenaltyFn
     num_decodes: int = static()
 
@@ -70,7 +76,7 @@ class InBeam(InSlot):
 
     def step(self, frontier: Frontier, state: None) -> tuple[Beams, None]:
         beams, num_beams = frontier.beams, self.num_beams
-        log_probs, tokens = topk.top_k_per_row(frontier.log_probs, num_beams)
+        log_probs, tokens = frontier.log_probs.top_k_per_row(num_beams)
         children = frontier.extend_each(tokens, log_probs > -jnp.inf)
         length = jnp.maximum(1, children.length - children.has(Status.EOS).astype(jnp.int32))
         children = frontier.ranked(children, self.brevity, length)
@@ -79,6 +85,9 @@ class InBeam(InSlot):
             arange(num_beams**2, 2) % num_beams == 0
         )
         offers = where(offers_itself, beams.take(children.parent), children)
+        if frontier.ending is Ending.NESTED:
+            resumed = frontier.resumed(children)
+            offers = concatenate(offers, resumed.only(resumed.live & children.ended))
         return offers.best(num_beams).end(frontier.at_limit, Status.LENGTH), None
 
     def finish(self, beams: Beams, state: None) -> Beams:

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from jax import Array
 
-from jaxbeam.core.brevity import BrevityPenaltyFn
+from jaxbeam.core.brevity import BrevityPenaltyFn, brevity_penalty_fn
 from jaxbeam.core.pytree import PyTree
 from jaxbeam.core.result import Status
 from jaxbeam.processors.base import Context
@@ -41,6 +41,12 @@ class Rule(PyTree):
     """Finished hypotheses leave the beam for a pool. Otherwise they compete in it to the end."""
     regroupable: ClassVar[bool] = False
     """It treats all rows alike, but for `per_example()` fields, so the engine may regroup them."""
+    reach: ClassVar[int] = 1
+    """`finishers` is given the best `reach` × K candidates."""
+
+    def brevity(self, alpha: float | None) -> BrevityPenaltyFn:
+        """Returns what a number means as `brevity_penalty`, or None as its default."""
+        return brevity_penalty_fn(alpha=1.0 if alpha is None else alpha, bp_type="hf")
 
     def for_one_beam(self) -> "Rule":
         """Returns the rule that applies when `num_beams` is 1."""
@@ -59,9 +65,15 @@ class Rule(PyTree):
         return generated[:, None]
 
     def finishers(self, frontier: Frontier, candidates: Beams) -> Beams:
-        """Returns the hypotheses that finish in this step, given its K best candidates."""
+        """Returns the hypotheses that finish in this step, given its best candidates."""
         candidates = candidates.end(frontier.at_limit, Status.LENGTH)
         return candidates.only(candidates.ended)
+
+    def with_fallback(
+        self, frontier: Frontier, finishers: Beams, beams: Beams, pool: Pool
+    ) -> Beams:
+        """Returns what enters the `pool`: the scored `finishers`, and perhaps some new `beams`."""
+        return finishers
 
     def should_stop(
         self, frontier: Frontier, beams: Beams, pool: Pool, brevity: BrevityPenaltyFn

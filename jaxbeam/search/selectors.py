@@ -1,7 +1,7 @@
 """Selectors say which candidates a beam search considers, and in what order."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,9 @@ NEG_INF = -1.0e7
 class Selector(Tracker):
     """Takes the candidates with the highest totals."""
 
+    fewest: ClassVar[int] = 1
+    """It takes this many candidates for each beam, even if none of them can end."""
+
     def revise(self, frontier: Frontier) -> Frontier:
         """May change the beams' totals before anything is chosen."""
         return frontier
@@ -37,6 +40,8 @@ class Selector(Tracker):
 
 class Sampled(Selector):
     """Draws candidates without replacement, in proportion to exp(total)."""
+
+    fewest = 2
 
     def candidates(self, frontier: Frontier, ranking: topk.Scores, n: int, wanted: Array) -> Beams:
         assert frontier.key is not None
@@ -80,6 +85,7 @@ class RequiredPhrases(Selector):
     """
 
     constrains = True
+    fewest = 2
 
     table: Array = per_example(2)  # [C, L], padded with -1
 
@@ -102,7 +108,7 @@ class RequiredPhrases(Selector):
         match, met = context.state
         progress = phrases.matched_lengths(match).max(-1, keepdims=True)
         next_tokens = jnp.take_along_axis(table, progress, axis=-1, mode="clip")[..., 0]
-        own_best = topk.top_k_per_row(ranking, 1)[1]
+        own_best = ranking.top_k_per_row(1)[1]
         offers = jnp.concatenate([jnp.where(met, NO_TOKEN, next_tokens), own_best], axis=-1)
         best = super().candidates(frontier, ranking, n, wanted).only(_first(n, wanted))
         beams = concatenate(best, frontier.extend_each(offers))

@@ -11,6 +11,8 @@ from jaxbeam.core.result import SearchTree, Status
 from jaxbeam.core.topk import Scores
 from jaxbeam.processors.bans import Ban
 from jaxbeam.processors.base import Context, Processor
+from jaxbeam.processors.menu import Ending, Lister, Menu
+from jaxbeam.search.listed import Listed
 from jaxbeam.search.state import Search, State
 from jaxbeam.search.strategy import Beams, Frontier
 
@@ -21,13 +23,15 @@ def advance(search: Search, state: State, logits: Array, extras: dict[str, Array
     stepping = ~state.done & (state.step >= 0)  # The others are done, or still read their prompt.
 
     attention, coverage = _coverage(search, state, extras)
+    log_probs, menu = _log_probs(search, state, logits, context)
     frontier = Frontier(
         beams=state.beams,
-        log_probs=_log_probs(search, state, logits, context),
+        log_probs=log_probs,
         context=context.replace(state=state.tracked[-1]),
         key=_step_keys(search, state),
         coverage=coverage,
         num_endings=_num_endings(search),
+        menu=menu,
     )
     beams, strategy_state = strategy.step(frontier, state.strategy_state)
     beams = _undo_failed_step(beams, state.beams, strategy.independent)
@@ -104,20 +108,28 @@ def _grew(state: State) -> Array:
     return state.beams.length == state.step[:, None] + 1
 
 
-def _log_probs(search: Search, state: State, logits: Array, context: Context) -> Scores:
-    states = iter(state.tracked)
+def _log_probs(
+    search: Search, state: State, logits: Array, context: Context
+) -> tuple[Scores, Menu | None]:
+    """Returns the scores after the processors, and the menu that ends hypotheses, if one does."""
+    states, menus = iter(state.tracked), []
 
     def apply(processors: tuple[Processor, ...], scores: Scores) -> Scores:
         for processor in processors:
-            # A ban only writes -inf, so it can act on scores whose normaliser is still pending.
-            if not isinstance(processor, Ban):
-                scores = Scores(scores.whole())
-            changed = processor(scores.values, context.replace(state=next(states)))
-            scores = scores.replace(values=checked_scores(changed, logits.shape))
+            own = context.replace(state=next(states))
+            # Menus and bans only write -inf, so they can act before the scores are spelled out.
+            if isinstance(processor, Lister):
+                menus.append(processor.menu(own))
+                scores = Listed.of(scores, menus[-1])
+            elif isinstance(processor, Ban):
+                scores = scores.banning(functools.partial(processor, context=own))
+            else:
+                scores = Scores(checked_scores(processor(scores.whole(), own), logits.shape))
         return scores
 
     scores = apply(search.on_logits, Scores(logits))
-    return apply(search.on_log_probs, scores.normalized() if search.normalize else scores)
+    scores = apply(search.on_log_probs, scores.normalized() if search.normalize else scores)
+    return scores, next((menu for menu in menus if menu.ending is not Ending.EOS), None)
 
 
 def checked_scores(scores: Array, shape: tuple[int, ...]) -> Array:

@@ -1,7 +1,7 @@
 """What a strategy is given at each step, and what it must do."""
 
 import functools
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,8 @@ from jaxbeam.core.pytree import PyTree
 from jaxbeam.core.result import Status
 from jaxbeam.core.topk import Scores
 from jaxbeam.processors.base import Context, Tracker
+from jaxbeam.processors.menu import Ending, Entries, Menu
+from jaxbeam.search.listed import Listed
 
 
 class Beams(PyTree):
@@ -104,6 +106,7 @@ class Frontier(PyTree):
         key: [B]. Each example's random key for this step, if the search has a `prng_key`.
         coverage: [B, K]. The coverage penalty of each beam's children, if there is one.
         num_endings: [B]. How many EOS ids and stop sequences each example has.
+        menu: Under `choices(eos=False)`, it says which tokens complete an item.
     """
 
     beams: Beams
@@ -112,6 +115,11 @@ class Frontier(PyTree):
     key: Array | None
     coverage: Array | None
     num_endings: Array
+    menu: Menu | None = None
+
+    @property
+    def ending(self) -> Ending:
+        return Ending.EOS if self.menu is None else self.menu.ending
 
     @property
     def at_limit(self) -> Array:
@@ -122,19 +130,18 @@ class Frontier(PyTree):
     def extend(self, parents: Array, tokens: Array, exists: Array | bool = True) -> Beams:
         """Returns the hypotheses that add `tokens` to the beams `parents`, both [B, M].
 
-        One that takes an EOS or completes a stop sequence has ended. One whose token is banned, or
-        whose parent is not live, is empty.
+        One that takes an EOS, or completes a stop sequence or an item that needs no EOS, has ended.
+        One whose token is banned, or whose parent is not live, is empty.
         """
-        batch, _, vocab_size = self.log_probs.values.shape
-        index = parents * vocab_size + jnp.maximum(tokens, 0)
-        values = take(self.log_probs.values.reshape(batch, -1), index)
-        log_prob = self.log_probs.shifted(values[..., None], parents)[..., 0]
+        log_prob = self.log_probs.at(parents, tokens)
         parent_total = take(self.beams.live_totals, parents)
         total = parent_total + log_prob
         exists = exists & (tokens >= 0) & (parent_total > -jnp.inf) & (total != -jnp.inf)
 
         ends = take(self.context.endings, parents) == tokens[..., None]
         is_eos = ends[..., : self.context.eos_ids.shape[1]].any(-1)
+        if self.menu is not None:
+            ends = self._entries(parents, tokens).ends
         status = jnp.full_like(tokens, int(Status.LIVE))
         status = jnp.where(ends.any(-1), int(Status.STOP_SEQUENCE), status)
         status = jnp.where(is_eos, int(Status.EOS), status)
@@ -160,6 +167,23 @@ class Frontier(PyTree):
             score += take(self.coverage, beams.parent)
         return beams.replace(score=where(jnp.isfinite(beams.total), score, beams.total))
 
+    def resumed(self, beams: Beams) -> Beams:
+        """Returns `beams`, live again where the item that one has completed starts a longer one."""
+        if self.ending is not Ending.NESTED:
+            return beams
+        goes_on = beams.ended & self._entries(beams.parent, beams.token).goes_on[..., 0]
+        return beams.replace(status=jnp.where(goes_on, int(Status.LIVE), beams.status))
+
+    def narrowed(self, scores: Scores, kept: Literal["ends", "goes_on"]) -> Scores:
+        """Returns `scores` of just the tokens that complete an item, or that go on to one."""
+        assert self.menu is not None
+        unmasked = scores.unmasked if isinstance(scores, Listed) else scores
+        return Listed.of(unmasked, self.menu.replace(kept=kept))
+
+    def _entries(self, parents: Array, tokens: Array) -> Entries:
+        assert self.menu is not None
+        return self.menu.of(parents).find(tokens[..., None])
+
 
 class Strategy(PyTree):
     """Chooses the beams of each step. `decode` runs one.
@@ -178,6 +202,8 @@ class Strategy(PyTree):
     """Beams that reach the limit are no results, and are reported in `Result.live`."""
     regroupable: ClassVar[bool] = False
     """It treats all rows alike, but for `per_example()` fields, so the engine may regroup them."""
+    takes_nested_choices: ClassVar[bool] = False
+    """It can decode items without EOS of which one starts another: see `Frontier.resumed`."""
 
     if TYPE_CHECKING:
 

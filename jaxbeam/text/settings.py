@@ -56,10 +56,15 @@ DECODING = {
     "num_decodes": Setting(
         int, None, "Hypotheses per input.", tuple(s for s in STRATEGIES if s != "greedy")
     ),
-    "brevity_penalty": Setting(float, None, "Rank by total / length^this; by default 1.", _RANKING),
+    "brevity_penalty": Setting(
+        float,
+        None,
+        "Rank by total / length^this; by default 1. The flax rule has its own formula, and 0.6.",
+        _RANKING,
+    ),
     "coverage_penalty": Setting(float, None, "Weight of the penalty for unattended input.", _BEAMS),
     "rule": Setting(
-        ("transformers", "ctranslate2", "axlearn", "in_beam"),
+        ("transformers", "ctranslate2", "axlearn", "flax", "in_beam"),
         None,
         "Whose beam search to run; by default transformers'.",
         _RANKING,
