@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,14 +15,24 @@ from jaxbeam.core.arrays import (
     gather,
     highest,
     take,
+    where,
     while_loop,
 )
 from jaxbeam.core.topk import Scores, add_offsets, count_below, log_sum_exp
 from jaxbeam.processors.menu import Menu
 
 # A beam's entries are read in runs. Short ones waste least if beams have few, as deep in a trie.
-_SHORT_RUN, _LONG_RUN = 4, 32
+_SHORT_RUN, _LONG_RUN = 2, 32
 _RUNS_PER_BEAM, _FEWEST_RUNS = 2, 32  # in one pass
+
+
+class _Ranking(NamedTuple):
+    """The best candidates so far, [B, k], and how many entries of each beam [B, K] were `read`."""
+
+    sums: Array
+    beams: Array
+    tokens: Array
+    read: Array
 
 
 class Listed(Scores):
@@ -74,46 +84,60 @@ class Listed(Scores):
 
     @functools.partial(always_jit, static_argnames="k")
     def top_k(self, offsets: Array, k: int) -> tuple[Array, Array, Array]:
-        sizes = jnp.where(offsets > -jnp.inf, self.menu.sizes, 0)
-        at_once = max(_RUNS_PER_BEAM * sizes.shape[1], _FEWEST_RUNS)
-        short, long = (
-            functools.partial(self._top_k, offsets, sizes, k, at_once, run)
-            for run in (_SHORT_RUN, _LONG_RUN)
-        )
-        are_few = (-(-sizes // _SHORT_RUN)).sum(1).max() <= at_once
-        return lax.cond(are_few, short, long)
+        highest_sums = jnp.full_like(offsets, jnp.inf)
+        if (peak := self.unmasked.peak) is not None:
+            highest_sums = self.unmasked.shifted(peak[..., None])[..., 0]
+        highest_sums = add_offsets(highest_sums[..., None], offsets)[..., 0]
+        at_once = max(_RUNS_PER_BEAM * offsets.shape[1], _FEWEST_RUNS)
 
-    def _top_k(
-        self, offsets: Array, sizes: Array, k: int, at_once: int, run: int
-    ) -> tuple[Array, Array, Array]:
-        """Lays all beams' entries end to end in runs, and ranks `at_once` runs in each pass.
+        def runs_left(ranking: _Ranking, run: int) -> Array:
+            """A beam has none if even its best token could not be among the k."""
+            has_hope = highest_sums > ranking.sums[:, -1:]
+            return (
+                jnp.where(has_hope, jnp.maximum(self.menu.sizes - ranking.read + run - 1, 0), 0)
+                // run
+            )
+
+        nothing = jnp.zeros((len(offsets), k), jnp.int32)
+        ranking = _Ranking(
+            jnp.full_like(nothing, -jnp.inf, jnp.float32),
+            nothing,
+            nothing + NO_TOKEN,
+            jnp.zeros_like(self.menu.sizes),
+        )
+        for run, most_left in (_LONG_RUN, 2 * at_once), (_SHORT_RUN, 0):
+            ranking = while_loop(
+                lambda x, most=most_left: runs_left(x, _SHORT_RUN).sum(1).max() > most,
+                lambda x, run=run: self._rank_more(x, offsets, runs_left(x, run), at_once, run),
+                ranking,
+                like=(offsets, self.unmasked, self.menu),
+            )
+        return ranking.sums, ranking.beams, ranking.tokens
+
+    def _rank_more(
+        self, ranking: _Ranking, offsets: Array, runs: Array, at_once: int, run: int
+    ) -> _Ranking:
+        """Lays the beams' unread `runs` [B, K] end to end, and ranks the first `at_once` of them.
 
         So the work follows the number of entries, however unevenly the beams share them.
         """
-        runs = -(-sizes // run)
-        stops = runs.cumsum(1, dtype=jnp.int32)
+        (batch, k), stops = ranking.sums.shape, runs.cumsum(1, dtype=jnp.int32)
+        which, starts = jnp.broadcast_to(arange(at_once, 2), (batch, at_once)), stops - runs
+        beams = jnp.minimum(count_below(stops, which + 1), runs.shape[1] - 1)
+        first = take(ranking.read - starts * run, beams) + which * run
+        menu = self.menu.of(beams)
+        first = jnp.where(which < stops[:, -1:], first, menu.sizes)
+        # Fused into one kernel, these three stages run several times as slowly.
+        first, by_beam, beams = lax.optimization_barrier((first, menu.by_beam, beams))
+        menu = menu.replace(by_beam=by_beam)
+        tokens = lax.optimization_barrier(
+            menu.allowed(menu.read(first[..., None] + arange(run, 3)))
+        )
+        sums = add_offsets(self.unmasked.read(beams, tokens), take(offsets, beams))
+        sums = jnp.where(tokens < 0, -jnp.inf, sums).reshape(batch, -1)
 
-        def read(which: Array, within: Array) -> tuple[Array, Array]:
-            """Returns the beams of the runs `which` [B, M], and their tokens at `within`."""
-            beams = jnp.minimum(count_below(stops, which + 1), sizes.shape[1] - 1)
-            places = (which - take(stops - runs, beams))[..., None] * run + within
-            menu = self.menu.of(beams)
-            return beams, menu.allowed(menu.read(places))
-
-        def rank_next(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            first, best, where = carry
-            which = jnp.broadcast_to(first + arange(at_once, 2), (len(sizes), at_once))
-            beams, tokens = read(which, arange(run, 3))
-            sums = add_offsets(self.unmasked.read(beams, tokens), take(offsets, beams))
-            sums = jnp.where(tokens < 0, -jnp.inf, sums).reshape(len(sizes), -1)
-            # The best so far come first, so that ties go to the lower beam and token.
-            best, index = highest(jnp.concatenate([best, sums], axis=1), k)
-            where = jnp.where(index < k, take(where, index), first * run + index - k)
-            return first + at_once, best, where
-
-        nothing = jnp.full((len(sizes), k), -jnp.inf, jnp.float32)
-        carry, most = (jnp.int32(0), nothing, jnp.zeros_like(nothing, jnp.int32)), stops.max()
-        like = (offsets, self.unmasked, self.menu)
-        _, best, where = while_loop(lambda carry: carry[0] < most, rank_next, carry, like=like)
-        beams, tokens = read(where // run, (where % run)[..., None])
-        return best, beams, jnp.where(best > -jnp.inf, tokens[..., 0], NO_TOKEN)
+        # The best so far come first, so that ties go to the lower beam and token.
+        sums, index = highest(jnp.concatenate([ranking.sums, sums], axis=1), k)
+        new = take(beams, (index - k) // run), take(tokens.reshape(batch, -1), index - k)
+        beams, tokens = where(index < k, take((ranking.beams, ranking.tokens), index), new)
+        return _Ranking(sums, beams, tokens, ranking.read + (at_once - starts).clip(0, runs) * run)
