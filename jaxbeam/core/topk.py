@@ -23,16 +23,15 @@ class Scores(PyTree):
     """Scores [B, K, V] that are `values` less a `shift` [B, K].
 
     Only the entries that are looked at get shifted, so a log-softmax need not be written out.
-    `whole()` gives them as a plain array. No value is above its beam's `peak` [B, K], if known.
+    `whole()` gives them as a plain array.
     """
 
     values: Array
     shift: Array | None = None
-    peak: Array | None = None
 
     def normalized(self) -> Self:
         """Returns log-probabilities. A row that is all -inf stays so."""
-        return self.replace(shift=log_sum_exp(self.values, empty=0.0), peak=self.values.max(-1))
+        return self.replace(shift=log_sum_exp(self.values, empty=0.0))
 
     def whole(self) -> Array:
         """Returns every score, at the cost of a pass over them."""

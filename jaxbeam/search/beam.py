@@ -75,10 +75,16 @@ class Beam(Strategy):
         finishers = frontier.ranked(finishers, self.brevity, length)
         finishers = self.rule.with_fallback(frontier, finishers, beams, state)
 
+        def merged(kept: Beams) -> Beams:
+            return concatenate(kept, finishers).best(kept.token.shape[1])
+
+        if frontier.menu is None:
+            hypotheses = merged(state.hypotheses)
+        else:  # A catalogue's beams are many, and in most steps none of them finishes.
+            are_none = finishers.has(Status.EMPTY).all()
+            hypotheses = lax.cond(are_none, lambda kept: kept, merged, state.hypotheses)
         pool = state.replace(
-            hypotheses=concatenate(state.hypotheses, finishers).best(
-                state.hypotheses.token.shape[1]
-            ),
+            hypotheses=hypotheses,
             finished=state.finished + count(finishers.ended),
             best_finished=state.best_finished | candidates.ended[:, 0],
         )

@@ -14,16 +14,18 @@ from jaxbeam.core.arrays import (
     arange,
     gather,
     highest,
+    scatter,
     take,
     where,
     while_loop,
 )
-from jaxbeam.core.topk import Scores, add_offsets, count_below, log_sum_exp
+from jaxbeam.core.topk import Scores, add_offsets, log_sum_exp
 from jaxbeam.processors.menu import Menu
 
 # A beam's entries are read in runs. Short ones waste least if beams have few, as deep in a trie.
 _SHORT_RUN, _LONG_RUN = 2, 32
 _RUNS_PER_BEAM, _FEWEST_RUNS = 2, 32  # in one pass
+_LEAST_SUM = 1e-20
 
 
 class _Ranking(NamedTuple):
@@ -84,19 +86,20 @@ class Listed(Scores):
 
     @functools.partial(always_jit, static_argnames="k")
     def top_k(self, offsets: Array, k: int) -> tuple[Array, Array, Array]:
-        highest_sums = jnp.full_like(offsets, jnp.inf)
-        if (peak := self.unmasked.peak) is not None:
-            highest_sums = self.unmasked.shifted(peak[..., None])[..., 0]
-        highest_sums = add_offsets(highest_sums[..., None], offsets)[..., 0]
-        at_once = max(_RUNS_PER_BEAM * offsets.shape[1], _FEWEST_RUNS)
+        sizes = jnp.where(offsets > -jnp.inf, self.menu.sizes, 0)
+        at_once = max(_RUNS_PER_BEAM * sizes.shape[1], _FEWEST_RUNS)
+        # No sum is above its beam's ceiling. Finding the lowest repays only over several passes.
+        ceilings = lax.cond(
+            _runs(sizes, _LONG_RUN).sum(1).max() > at_once,
+            lambda scores: scores.shifted(scores.values.max(-1, keepdims=True)),
+            lambda scores: jnp.full_like(scores.values[..., :1], jnp.inf),
+            self.unmasked,
+        )
+        ceilings = add_offsets(ceilings, offsets)[..., 0]
 
         def runs_left(ranking: _Ranking, run: int) -> Array:
-            """A beam has none if even its best token could not be among the k."""
-            has_hope = highest_sums > ranking.sums[:, -1:]
-            return (
-                jnp.where(has_hope, jnp.maximum(self.menu.sizes - ranking.read + run - 1, 0), 0)
-                // run
-            )
+            has_hope = (ceilings > ranking.sums[:, -1:]) & (sizes > ranking.read)
+            return jnp.where(has_hope, _runs(sizes - ranking.read, run), 0)
 
         nothing = jnp.zeros((len(offsets), k), jnp.int32)
         ranking = _Ranking(
@@ -123,7 +126,8 @@ class Listed(Scores):
         """
         (batch, k), stops = ranking.sums.shape, runs.cumsum(1, dtype=jnp.int32)
         which, starts = jnp.broadcast_to(arange(at_once, 2), (batch, at_once)), stops - runs
-        beams = jnp.minimum(count_below(stops, which + 1), runs.shape[1] - 1)
+        beams = scatter(jnp.zeros_like(which)[:, None], stops[:, None, :-1], 1, "add")
+        beams = beams[:, 0].cumsum(1, dtype=jnp.int32)
         first = take(ranking.read - starts * run, beams) + which * run
         menu = self.menu.of(beams)
         first = jnp.where(which < stops[:, -1:], first, menu.sizes)
@@ -141,3 +145,27 @@ class Listed(Scores):
         new = take(beams, (index - k) // run), take(tokens.reshape(batch, -1), index - k)
         beams, tokens = where(index < k, take((ranking.beams, ranking.tokens), index), new)
         return _Ranking(sums, beams, tokens, ranking.read + (at_once - starts).clip(0, runs) * run)
+
+
+@always_jit
+def normalized_live(logits: Scores, live: Array) -> Scores:
+    """`logits.normalized()`, but right only for the `live` beams [B, K], and in fewer passes.
+
+    In a step that ranks just a menu's tokens, normalising is most of the work.
+    """
+
+    def of_first(values: Array) -> Array:
+        return jnp.broadcast_to(log_sum_exp(values[:, :1], empty=0.0), live.shape)
+
+    def of_all(values: Array) -> Array:
+        # Subtracting the maximum takes a pass, and matters only near the ends of float32's range.
+        total = jnp.exp(values).sum(-1)
+        is_exact = ((total > _LEAST_SUM) & (total < jnp.inf)) | ~live
+        shifted = functools.partial(log_sum_exp, empty=0.0)
+        return lax.cond(is_exact.all(), lambda _: jnp.log(total), shifted, values)
+
+    return logits.replace(shift=lax.cond(live[:, 1:].any(), of_all, of_first, logits.values))
+
+
+def _runs(entries: Array, run: int) -> Array:
+    return (entries + run - 1) // run

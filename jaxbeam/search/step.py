@@ -12,7 +12,7 @@ from jaxbeam.core.topk import Scores
 from jaxbeam.processors.bans import Ban
 from jaxbeam.processors.base import Context, Processor
 from jaxbeam.processors.menu import Ending, Lister, Menu
-from jaxbeam.search.listed import Listed
+from jaxbeam.search.listed import Listed, normalized_live
 from jaxbeam.search.state import Search, State
 from jaxbeam.search.strategy import Beams, Frontier
 
@@ -128,7 +128,10 @@ def _log_probs(
         return scores
 
     scores = apply(search.on_logits, Scores(logits))
-    scores = apply(search.on_log_probs, scores.normalized() if search.normalize else scores)
+    if search.normalize:
+        will_be_listed = any(isinstance(x, Lister) for x in search.on_log_probs) and not menus
+        scores = normalized_live(scores, state.beams.live) if will_be_listed else scores.normalized()
+    scores = apply(search.on_log_probs, scores)
     return scores, next((menu for menu in menus if menu.ending is not Ending.EOS), None)
 
 
