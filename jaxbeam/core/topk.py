@@ -122,15 +122,6 @@ def draw_k(
     return _rank_blocks(noisy, beams, columns, k)
 
 
-def count_below(ascending: Array, values: Array) -> Array:
-    """Counts the entries of `ascending` [B, M] that are below each of `values` [B, N]."""
-    size, below = ascending.shape[1], jnp.zeros_like(values)
-    for bit in reversed(range(size.bit_length())):
-        more = below + (1 << bit)
-        below = jnp.where((more <= size) & (take(ascending, more - 1) < values), more, below)
-    return below
-
-
 def _block_size(scores: Scores, most: int) -> int:
     return min(most, scores.values.shape[-1])
 

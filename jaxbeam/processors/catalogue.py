@@ -10,19 +10,19 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxbeam.core import checks, pytree
-from jaxbeam.core.arrays import NO_TOKEN, always_jit
+from jaxbeam.core.arrays import NO_TOKEN
 from jaxbeam.processors import subsets, trie
 from jaxbeam.processors.base import Context
 from jaxbeam.processors.menu import Ending, Lister, Menu
 
-_FEWEST_SEEN = 16  # Shorter lists are padded to this, and so share a program.
+_MOST_LISTED = 512  # A step reads a longer list of exclusions more slowly than a bit for each item.
 
 
 class _Items(pytree.PyTree):
     """What is known of each item, in the caller's order."""
 
     ranks: Array
-    lengths: Array
+    lengths: Array | None  # None if all are equal
     shortest: int = pytree.static()
     longest: int = pytree.static()
 
@@ -42,7 +42,7 @@ class Catalogue(Lister):
     subset: subsets.AllBut | subsets.Marked | None = None
 
     def excluding(self, seen: ArrayLike | Sequence[Sequence[int]]) -> Self:
-        """Leaves out some items for each example. The cost does not grow with the catalogue.
+        """Leaves out some items for each example.
 
         Args:
             seen: [B, M] indices into the items, padded with -1; or a list for each example; or [M]
@@ -68,9 +68,11 @@ class Catalogue(Lister):
             raise ValueError(
                 f"excluding holds index {host.max()}, but the catalogue has {len(ranks)} items."
             )
-        subset = self.subset or subsets.AllBut(np.zeros(0, np.int32))  # type: ignore[arg-type]
-        rounded = checks.rounded(indices[None], (_FEWEST_SEEN,))[0]
-        return self.replace(subset=subset.without(_ranks_of(rounded, ranks)))
+        subset = self.subset or subsets.AllBut(np.full(0, subsets.NO_RANK, np.int32))  # type: ignore[arg-type]
+        rounded = checks.rounded(indices[None], (subsets.RANKS_AT_ONCE,))[0]
+        if rounded.shape[-1] > _MOST_LISTED:
+            subset = subset.among(subsets.everything(len(ranks)))
+        return self.replace(subset=subset.without(subsets.ranks_at(rounded, ranks)))
 
     def only(self, allowed: ArrayLike) -> Self:
         """Keeps some items for each example. It takes a pass over the mask, and 2 bits an item.
@@ -121,7 +123,7 @@ class Catalogue(Lister):
         # The trie knows a node's shortest item, which may be one that is gone or has been passed.
         may_mislead = self.subset is not None or self.ending is Ending.NESTED
         all_fit = most is not None and most.min() >= items.longest
-        if may_mislead and items.shortest < items.longest and not all_fit:
+        if may_mislead and items.lengths is not None and not all_fit:
             fits = items.lengths <= jnp.asarray(limit)[..., None]
             fitting = subsets.marked(fits, items.ranks)
             narrowed = self.replace(subset=self.subset.among(fitting) if self.subset else fitting)
@@ -151,8 +153,8 @@ def choices(
     """Makes the output one of the token sequences `seqs`, its items.
 
     An item that is longer than an example's limit is not open to it. Memory is 13 bytes per token,
-    rounded up to a power of two so that sets of similar size share a compiled program, and 8 per
-    item.
+    rounded up to a power of two so that sets of similar size share a compiled program, and up to 8
+    per item.
 
     Args:
         seqs: Lists of ids, or an array [items, L] padded with -1.
@@ -181,7 +183,9 @@ def choices(
     ending = Ending.EOS if eos else Ending.NESTED if is_nested else ending
     root, stop = roots if per_example else (x[0] for x in roots)
     largest_id: Any = np.int32(ids.max(initial=0))
-    items = _Items(ranks, jax.device_put(lengths), shortest, longest)
+    items = _Items(
+        ranks, None if shortest == longest else jax.device_put(lengths), shortest, longest
+    )
     return Catalogue(ending, built, root, stop, largest_id, items)
 
 
@@ -202,9 +206,3 @@ def _padded(rows: list[Any]) -> Any:
         raise ValueError("excluding needs one list of indices for each example.")
     width = max(map(len, rows))
     return [[*row, *[NO_TOKEN] * (width - len(row))] for row in rows]
-
-
-@always_jit
-def _ranks_of(indices: Array, ranks: Array) -> Array:
-    found = ranks.at[indices].get(mode="clip")
-    return jnp.where((indices >= 0) & (indices < len(ranks)), found, subsets.NO_RANK)

@@ -4,6 +4,7 @@ Items are known here by their rank in the trie's order, in which those with one 
 An array of one axis is shared by all examples, and one of two has a row for each.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,18 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbeam.core.arrays import always_jit, arange, take
+from jaxbeam.core.arrays import always_jit, arange, count, take, while_loop
 from jaxbeam.core.pytree import PyTree, per_example
-from jaxbeam.core.topk import count_below
 
 NO_RANK = np.iinfo(np.int32).max
+RANKS_AT_ONCE = 16
 _WORD = 32
 
 
 class AllBut(PyTree):
     """Every item but a few. Its size does not depend on the catalogue's."""
 
-    ranks: Array = per_example(1)  # [M], distinct and ascending, padded with NO_RANK
+    ranks: Array = per_example(1)  # distinct, then NO_RANK up to a multiple of RANKS_AT_ONCE
 
     @property
     def rows(self) -> Array:
@@ -36,20 +37,27 @@ class AllBut(PyTree):
 
     def among(self, marked: "Marked") -> "Marked":
         """Returns the items that are in both."""
-        return marked.without(self.ranks)
+        return marked.without(self.ranks) if self.ranks.size else marked
 
+    @always_jit
     def has_any(self, start: Array, stop: Array) -> Array:
         """Says whether any rank from `start` to before `stop`, both [B, M], is in the subset."""
-        # Ranks are distinct, so a range is all gone just if its last one is where it would then be.
-        last = count_below(self.ranks, start) + (stop - start - 1)
-        is_gone = (last < self.ranks.shape[1]) & (take(self.ranks, last) == stop - 1)
-        return (start < stop) & ~is_gone
+
+        # On a CPU, comparing with every rank is several times as fast as a binary search.
+        def subtract(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            first, left = carry
+            for rank in lax.dynamic_slice_in_dim(self.ranks, first, RANKS_AT_ONCE, axis=1).T:
+                left -= ((start <= rank[:, None]) & (rank[:, None] < stop)).astype(jnp.int32)
+            return first + RANKS_AT_ONCE, left
+
+        most, carry = count(self.ranks != NO_RANK).max(), (jnp.int32(0), stop - start)
+        return while_loop(lambda c: c[0] < most, subtract, carry, like=(self, start, stop))[1] > 0
 
 
 class Marked(PyTree):
     """Any subset, as one bit for each item. The methods are those of `AllBut`."""
 
-    words: Array = per_example(1)  # [items // 32 + 1]
+    words: Array = per_example(1)  # of 32 bits
     before: Array = per_example(1)  # how many bits are set in the words before each
 
     @property
@@ -68,6 +76,7 @@ class Marked(PyTree):
     def among(self, marked: "Marked") -> "Marked":
         return _counted(_by_row(jnp.bitwise_and, self.words, marked.words))
 
+    @always_jit
     def has_any(self, start: Array, stop: Array) -> Array:
         def below(rank: Array) -> Array:
             words, before = take((self.words, self.before), rank // _WORD)
@@ -79,14 +88,33 @@ class Marked(PyTree):
 @always_jit
 def marked(allowed: Array, ranks: Array) -> Marked:
     """Returns the items that are true in `allowed` [items] or [B, items]. `ranks` is [items]."""
-    size = len(ranks)
-    order = jnp.full((size // _WORD + 1) * _WORD, size, jnp.int32).at[ranks].set(arange(size))
+    items = arange(len(ranks))
+    order = jnp.zeros(_num_words(len(ranks)) * _WORD, jnp.int32).at[ranks].set(items)
 
     def pack(row: Array) -> Array:
-        flags = row.at[order.reshape(-1, _WORD)].get(mode="fill", fill_value=False)
-        return jnp.where(flags, _bit(arange(_WORD, 2)), 0).sum(1, dtype=jnp.uint32)
+        flags = row.at[order.reshape(-1, _WORD).T].get(mode="clip").astype(jnp.uint32)
+        return functools.reduce(jnp.add, (flags[bit] << bit for bit in range(_WORD)))
 
     return _counted(_by_row(pack, allowed))
+
+
+@always_jit
+def ranks_at(indices: Array, ranks: Array) -> Array:
+    """Returns the `ranks` [items] at `indices` [M] or [B, M], and `NO_RANK` outside them."""
+
+    def look_up(row: Array) -> Array:
+        return ranks.at[row].get(mode="fill", fill_value=NO_RANK, wrap_negative_indices=False)
+
+    return _by_row(look_up, indices)
+
+
+def everything(num_items: int) -> Marked:
+    """Returns the subset that leaves nothing out."""
+    return _counted(~jnp.zeros(_num_words(num_items), jnp.uint32))
+
+
+def _num_words(num_items: int) -> int:
+    return num_items // _WORD + 1  # The rank after the last needs a word too.
 
 
 def _counted(words: Array) -> Marked:

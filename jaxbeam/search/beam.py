@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbeam.core.arrays import NO_TOKEN, arange, concatenate, count, scatter, where
+from jaxbeam.core.arrays import NO_TOKEN, arange, concatenate, count, scatter, where, while_loop
 from jaxbeam.core.brevity import BrevityPenaltyFn, PowerPenalty
 from jaxbeam.core.pytree import per_example, static
 from jaxbeam.core.result import Status
@@ -75,16 +75,8 @@ class Beam(Strategy):
         finishers = frontier.ranked(finishers, self.brevity, length)
         finishers = self.rule.with_fallback(frontier, finishers, beams, state)
 
-        def merged(kept: Beams) -> Beams:
-            return concatenate(kept, finishers).best(kept.token.shape[1])
-
-        if frontier.menu is None:
-            hypotheses = merged(state.hypotheses)
-        else:  # A catalogue's beams are many, and in most steps none of them finishes.
-            are_none = finishers.has(Status.EMPTY).all()
-            hypotheses = lax.cond(are_none, lambda kept: kept, merged, state.hypotheses)
         pool = state.replace(
-            hypotheses=hypotheses,
+            hypotheses=_merged(state.hypotheses, finishers, is_rare=frontier.menu is not None),
             finished=state.finished + count(finishers.ended),
             best_finished=state.best_finished | candidates.ended[:, 0],
         )
@@ -172,6 +164,19 @@ class Groups(Strategy):
 
     def _merge(self, beams: Beams) -> Beams:
         return jax.tree.map(lambda x: x.reshape(len(x) // self.groups, -1), beams)
+
+
+def _merged(kept: Beams, finishers: Beams, is_rare: bool) -> Beams:
+    """Returns the best of both. If a finisher `is_rare`, as in a catalogue, first looks for one."""
+
+    def merge(carry: tuple[Array, Beams]) -> tuple[Array, Beams]:
+        return jnp.zeros_like(carry[0]), concatenate(carry[1], finishers).best(kept.token.shape[1])
+
+    carry = (~finishers.has(Status.EMPTY).all(), kept)
+    # A loop that runs at most once: unlike `lax.cond`, it needs no care under `shard_map`.
+    return (while_loop(lambda c: c[0], merge, carry, like=finishers) if is_rare else merge(carry))[
+        1
+    ]
 
 
 def _part(frontier: Frontier, group: Array, size: int) -> Frontier:

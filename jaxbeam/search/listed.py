@@ -101,20 +101,18 @@ class Listed(Scores):
             has_hope = (ceilings > ranking.sums[:, -1:]) & (sizes > ranking.read)
             return jnp.where(has_hope, _runs(sizes - ranking.read, run), 0)
 
-        nothing = jnp.zeros((len(offsets), k), jnp.int32)
-        ranking = _Ranking(
-            jnp.full_like(nothing, -jnp.inf, jnp.float32),
-            nothing,
-            nothing + NO_TOKEN,
-            jnp.zeros_like(self.menu.sizes),
-        )
-        for run, most_left in (_LONG_RUN, 2 * at_once), (_SHORT_RUN, 0):
-            ranking = while_loop(
-                lambda x, most=most_left: runs_left(x, _SHORT_RUN).sum(1).max() > most,
-                lambda x, run=run: self._rank_more(x, offsets, runs_left(x, run), at_once, run),
-                ranking,
+        def rank_by(run: int, most_left: int, start: _Ranking) -> _Ranking:
+            return while_loop(
+                lambda ranking: runs_left(ranking, _SHORT_RUN).sum(1).max() > most_left,
+                lambda x: self._rank_more(x, offsets, runs_left(x, run), at_once, run),
+                start,
                 like=(offsets, self.unmasked, self.menu),
             )
+
+        zero = jnp.zeros((len(offsets), k), jnp.int32)
+        nothing = jnp.full_like(zero, -jnp.inf, jnp.float32)
+        ranking = _Ranking(nothing, zero, zero + NO_TOKEN, jnp.zeros_like(sizes))
+        ranking = rank_by(_SHORT_RUN, 0, rank_by(_LONG_RUN, 2 * at_once, ranking))
         return ranking.sums, ranking.beams, ranking.tokens
 
     def _rank_more(

@@ -130,7 +130,9 @@ def _log_probs(
     scores = apply(search.on_logits, Scores(logits))
     if search.normalize:
         will_be_listed = any(isinstance(x, Lister) for x in search.on_log_probs) and not menus
-        scores = normalized_live(scores, state.beams.live) if will_be_listed else scores.normalized()
+        scores = (
+            normalized_live(scores, state.beams.live) if will_be_listed else scores.normalized()
+        )
     scores = apply(search.on_log_probs, scores)
     return scores, next((menu for menu in menus if menu.ending is not Ending.EOS), None)
 

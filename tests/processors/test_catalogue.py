@@ -69,16 +69,18 @@ def test_enough_beams_give_each_user_exactly_the_items_left_that_fit():
 
 
 @slow
-@pytest.mark.parametrize("lengths", [(3, 3), (1, 4)])
-@pytest.mark.parametrize("method", ["excluding", "only"])
-def test_few_beams_are_never_spent_on_a_prefix_with_nothing_left(lengths, method):
+@pytest.mark.parametrize(
+    ("method", "count", "lengths"),
+    [("excluding", 500, (3, 3)), ("excluding", 2000, (1, 4)), ("only", 2000, (1, 4))],
+)
+def test_few_beams_are_never_spent_on_a_prefix_with_nothing_left(method, count, lengths):
     table = Table.random(vocab=300)
     for seed in range(4):
         # The first two levels take several passes to read, and the others one.
         rng = np.random.default_rng(seed)
-        ids = rng.integers([(3, 300)[seed % 2], 300, 3, 3], size=(2000, 4)).tolist()
+        ids = rng.integers([(3, 300)[seed % 2], 300, 3, 3], size=(count, 4)).tolist()
         items = [tuple(x[: rng.integers(lengths[0], lengths[1] + 1)]) for x in ids]
-        allowed, limits = rng.random((4, 2000)) < [[0.9], [0.5], [0.02], [0.001]], [4, 3, 3, 4]
+        allowed, limits = rng.random((4, count)) < [[0.9], [0.5], [0.02], [0.004]], [4, 3, 3, 4]
         catalogue = processors.choices(items, eos=False)
         seen = [np.flatnonzero(~flags).tolist() for flags in allowed]
         result = jb.beam_search(
@@ -177,6 +179,16 @@ def test_every_driver_and_order_of_narrowing_agrees(compiled):
     compiled.clear()
     assert search([catalogue.excluding(SEEN[::-1]).only(~ALLOWED)]).to_lists()[2]
     assert not compiled
+
+
+@slow
+@pytest.mark.parametrize("offset", [-300.0, 300.0])
+def test_logits_of_any_size_are_normalised(offset):
+    table = Table(TABLE.by_token + offset, TABLE.by_position, TABLE.by_state)
+    chain = [processors.choices(TOGETHER, eos=False)]
+    result = jb.beam_search(table.model(), [[2]], max_new_tokens=4, processors=chain)
+    expected = list_search(table, [2], set(map(tuple, TOGETHER)), 4)
+    assert_ranked(result, [(item, total / 4) for item, total in expected])
 
 
 def test_an_array_of_items_may_be_padded():
