@@ -91,11 +91,13 @@ def marked(allowed: Array, ranks: Array) -> Marked:
     items = arange(len(ranks))
     order = jnp.zeros(_num_words(len(ranks)) * _WORD, jnp.int32).at[ranks].set(items)
 
-    def pack(row: Array) -> Array:
-        flags = row.at[order.reshape(-1, _WORD).T].get(mode="clip").astype(jnp.uint32)
-        return functools.reduce(jnp.add, (flags[bit] << bit for bit in range(_WORD)))
+    def pack(row: Array, order: Array) -> Array:
+        flags = row.at[order].get(mode="clip").reshape(-1, _WORD).astype(jnp.uint32)
+        return functools.reduce(jnp.add, (flags[:, bit] << bit for bit in range(_WORD)))
 
-    return _counted(_by_row(pack, allowed))
+    # With an order for each row, the gather reads the mask row by row: many times as fast.
+    orders = _by_row(jnp.add, order, jnp.zeros_like(allowed[..., :1], jnp.int32))
+    return _counted(_by_row(pack, allowed, orders))
 
 
 @always_jit
