@@ -13,7 +13,7 @@ import jaxbeam as jb
 from jaxbeam import processors, rules
 from jaxbeam.core import nucleus
 from jaxbeam.engine import batch, sizing
-from jaxbeam.search import loop
+from jaxbeam.search import listed, loop
 from tests import kinds, tiny
 from tests.tables import Table
 
@@ -223,24 +223,43 @@ def test_a_trie_takes_memory_in_proportion_to_its_tokens():
     assert sum(x.nbytes for x in jax.tree.leaves(processors.choices(seqs))) < 18 * 100000
 
 
-@pytest.mark.parametrize(
-    "search", [jb.beam_search, pytest.param(jb.greedy, marks=pytest.mark.slow)]
-)
-def test_a_step_in_a_catalogue_writes_and_ranks_only_allowed_tokens(search):
-    items = np.random.default_rng(0).integers(VOCAB, size=(5000, 3))
-    chain = [processors.choices(items, eos=False).excluding([[7], [8]])]
-    step = jax.tree_util.Partial(
-        lambda table, ids, cache: (table[ids[:, 0] % 7], cache), np.zeros((7, VOCAB), np.float32)
-    )
-    call = search.read(jb.from_closure(step, {}), [[2]] * 2, max_new_tokens=3, processors=chain)
-    state, text = loop_program(call)
-    assert all(x.size <= 32 for x in jax.tree.leaves(state.settings)), (
-        "nothing grows with the items"
-    )
-    assert not [x for x in shapes(r"= f32\[([\d,]+)\]\S* scatter\(", text) if max(x) >= VOCAB]
-    ranked = re.findall(r"chlo.top_k.*?tensor<(?:\d+x)*(\d+)xf32>", lowered_loop(call).as_text())
-    assert 0 < max(map(int, ranked)) < VOCAB / 10
-    assert not re.search(rf"stablehlo.pad.*{VOCAB}", lowered_loop(call).as_text())
+def test_a_step_in_a_catalogue_ranks_few_more_tokens_than_could_win(monkeypatch):
+    ranked, highest = [], listed.highest
+
+    def counting(sums, k):
+        jax.debug.callback(lambda: ranked.append(sums.shape[1] - k))
+        return highest(sums, k)
+
+    monkeypatch.setattr(listed, "highest", counting)
+    # Any two tokens start an item, and one token completes it.
+    items = np.pad(np.argwhere(np.ones((256, 256))), [(0, 0), (0, 1)])
+    chain = [processors.choices(items, eos=False)]
+    model = Table.random(vocab=256).model()
+    result = jb.beam_search(model, [[2]], num_beams=250, max_new_tokens=3, processors=chain)
+    jax.effects_barrier()
+    assert len(result.to_lists()[0]) == 250
+    assert ranked[0] == ranked[-1] == 4 * 250
+    assert sum(ranked) < 250 * 256 * 0.6, "the beams that have no hope are skipped"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("search", [jb.beam_search, jb.greedy])
+def test_a_catalogue_that_comes_last_never_writes_out_its_mask(search):
+    catalogue = processors.choices([[2, 3], [VOCAB - 1, 4]], eos=False)
+    model = jb.from_closure(lambda ids, cache: (jax.nn.one_hot(ids[:, 0], VOCAB), cache), {})
+
+    def writes_mask(*chain):
+        _, text = loop_program(search.read(model, [[2]], max_new_tokens=2, processors=chain))
+        return bool(re.search(rf"= f32\[[\d,]*{VOCAB}\]\S* (scatter|dynamic-update-slice)", text))
+
+    assert writes_mask(catalogue, processors.temperature(2.0))
+    assert not writes_mask(processors.temperature(2.0), catalogue)
+
+
+def test_exclusions_take_no_memory_for_the_other_items():
+    catalogue = processors.choices(np.arange(10000)[:, None], eos=False)
+    unseen = jax.eval_shape(catalogue.excluding, np.zeros((4, 100), np.int32))
+    assert sum(x.size for x in jax.tree.leaves(unseen.subset)) == 4 * 128
 
 
 def test_the_search_tree_is_returned_only_when_asked_for():

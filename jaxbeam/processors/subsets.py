@@ -4,7 +4,6 @@ Items are known here by their rank in the trie's order, in which those with one 
 An array of one axis is shared by all examples, and one of two has a row for each.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbeam.core.arrays import always_jit, arange, count, take, while_loop
+from jaxbeam.core.arrays import always_jit, arange, count, gather, take, while_loop
+from jaxbeam.core.mesh import with_automatic_axes
 from jaxbeam.core.pytree import PyTree, per_example
 
 NO_RANK = np.iinfo(np.int32).max
@@ -88,16 +88,16 @@ class Marked(PyTree):
 @always_jit
 def marked(allowed: Array, ranks: Array) -> Marked:
     """Returns the items that are true in `allowed` [items] or [B, items]. `ranks` is [items]."""
-    items = arange(len(ranks))
-    order = jnp.zeros(_num_words(len(ranks)) * _WORD, jnp.int32).at[ranks].set(items)
 
-    def pack(row: Array, order: Array) -> Array:
-        flags = row.at[order].get(mode="clip").reshape(-1, _WORD).astype(jnp.uint32)
-        return functools.reduce(jnp.add, (flags[:, bit] << bit for bit in range(_WORD)))
+    def pack(allowed: Array, ranks: Array) -> Array:
+        size, rows = _num_words(len(ranks)) * _WORD, allowed.shape[:-1]
+        order = jnp.zeros(size, jnp.int32).at[ranks].set(arange(len(ranks)))
+        flags = gather(allowed, jnp.broadcast_to(order, (*rows, size))).reshape(*rows, -1, _WORD)
+        bits = flags.astype(jnp.uint32) * _bit(arange(_WORD, flags.ndim))
+        return bits.sum(-1, dtype=jnp.uint32)
 
-    # With an order for each row, the gather reads the mask row by row: many times as fast.
-    orders = _by_row(jnp.add, order, jnp.zeros_like(allowed[..., :1], jnp.int32))
-    return _counted(_by_row(pack, allowed, orders))
+    batch_like = allowed if allowed.ndim == 2 else ()
+    return _counted(with_automatic_axes(pack, allowed, ranks, batch_like=batch_like))
 
 
 @always_jit
@@ -138,10 +138,11 @@ def _distinct(ranks: Array) -> Array:
 
 def _by_row(fn: Callable[..., Array], *arrays: Any) -> Array:
     """Calls `fn` on each example's rows, or just once if all `arrays` are shared."""
-    if len(batches := {len(x) for x in arrays if x.ndim == 2}) > 1:
+    rows = [x for x in arrays if x.ndim == 2]
+    if len(batches := set(map(len, rows))) > 1:
         raise ValueError(
             "excluding and only need one row for each example, but were given "
             f"{' and '.join(map(str, sorted(batches)))} rows."
         )
     in_axes = [0 if x.ndim == 2 else None for x in arrays]
-    return (jax.vmap(fn, in_axes) if batches else fn)(*arrays)
+    return with_automatic_axes(jax.vmap(fn, in_axes) if rows else fn, *arrays, batch_like=rows)

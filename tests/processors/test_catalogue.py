@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from jax.sharding import AxisType, PartitionSpec
 
 import jaxbeam as jb
 from jaxbeam import processors, rules
@@ -53,6 +54,7 @@ def list_search(table, prompt, items, num_beams):
     return ranking(pool)[:num_beams]
 
 
+@slow
 def test_enough_beams_give_each_user_exactly_the_items_left_that_fit():
     limits = [4, 3, 4, 3]
     result = jb.beam_search(
@@ -189,6 +191,27 @@ def test_logits_of_any_size_are_normalised(offset):
     result = jb.beam_search(table.model(), [[2]], max_new_tokens=4, processors=chain)
     expected = list_search(table, [2], set(map(tuple, TOGETHER)), 4)
     assert_ranked(result, [(item, total / 4) for item, total in expected])
+
+
+@slow
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_users_may_be_split_over_devices(kind):
+    def search(catalogue, prompts, seen, allowed):
+        chain = [catalogue.excluding(seen).only(allowed)]
+        return jb.beam_search(by_step([[1 / 7] * 7]), prompts, max_new_tokens=4, processors=chain)
+
+    mesh, rows = jax.make_mesh((2,), ("data",), (kind,)), PartitionSpec("data")
+    if kind == AxisType.Auto:
+        search = jax.shard_map(
+            search, mesh=mesh, in_specs=(PartitionSpec(), *[rows] * 3), out_specs=rows
+        )
+    catalogue = processors.choices(TOGETHER, eos=False)
+    with jax.set_mesh(mesh):
+        result = jax.jit(search)(
+            catalogue, *jax.device_put((np.int32(PROMPTS), SEEN, ALLOWED), rows)
+        )
+    for b, outputs in enumerate(result.to_lists()):
+        assert list(map(tuple, outputs)) == sorted(left(TOGETHER, b))[:4]
 
 
 def test_an_array_of_items_may_be_padded():
