@@ -3,7 +3,8 @@
 git clone https://github.com/youtube/static-constraint-decoding
 python -m benchmarks.catalogue static-constraint-decoding
 
-The model is a table of logits by the last token, so nearly all the time is the search's.
+The model is a table of logits by the last token, so nearly all the time is the search's. STATIC runs
+with its default of two dense levels, and with one. Ratios are to the faster of the two.
 """
 
 import argparse
@@ -96,10 +97,12 @@ def main():
         peer = min(one_level, two_levels)
         ratios.append([peer / x for x in own])
         cells = [f"{x:.2f} ({peer / x:.2f}×)" for x in own]
-        rows.append([shape, f"{peer:.2f}", *cells, f"{is_equal.sum()}/{is_equal.size}"])
+        peers = f"{two_levels:.2f}", f"{one_level:.2f}"
+        rows.append([shape, *peers, *cells, f"{is_equal.sum()}/{is_equal.size}"])
     means = [f"**{statistics.geometric_mean(column):.2f}×**" for column in np.transpose(ratios)]
-    header = ["B, K, V, levels", "STATIC, ms", "jaxbeam", "In `jit`", f"In `jit`, {SEEN} excluded"]
-    print_table([*header, "Equal results"], [*rows, ["Geometric mean", "", *means, ""]])
+    header = ["B, K, V, levels", "STATIC, ms", "With one dense level", "jaxbeam"]
+    header += ["In `jit`", f"In `jit`, {SEEN} excluded"]
+    print_table([*header, "Equal results"], [*rows, ["Geometric mean", "", "", *means, ""]])
 
 
 if __name__ == "__main__":
