@@ -3,7 +3,7 @@
 git clone https://github.com/youtube/static-constraint-decoding
 python -m benchmarks.catalogue static-constraint-decoding
 
-The model is a table of logits by the last token, so nearly all the time is the search's. STATIC runs
+The model is a table of logits by the last token, so most of the time is the search's. STATIC runs
 with its default of two dense levels, and with one. Ratios are to the faster of the two.
 """
 
