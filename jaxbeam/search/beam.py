@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbeam.core.arrays import NO_TOKEN, arange, concatenate, count, scatter, where
+from jaxbeam.core.arrays import NO_TOKEN, arange, concatenate, count, scatter, where, while_loop
 from jaxbeam.core.brevity import BrevityPenaltyFn, PowerPenalty
 from jaxbeam.core.pytree import per_example, static
 from jaxbeam.core.result import Status
 from jaxbeam.core.topk import Scores
+from jaxbeam.processors.menu import Ending
 from jaxbeam.search.rule import Pool, Rule
 from jaxbeam.search.selectors import Selector
 from jaxbeam.search.strategy import Beams, Frontier, Strategy
@@ -16,6 +17,8 @@ from jaxbeam.search.strategy import Beams, Frontier, Strategy
 
 class Beam(Strategy):
     """The K best candidates without EOS go on; the rule says which finish and when to stop."""
+
+    takes_nested_choices = True
 
     rule: Rule
     selector: Selector
@@ -52,23 +55,28 @@ class Beam(Strategy):
         context, num_beams = frontier.context, self.num_beams
         # Enough that K go on even if every ending ranks first. The batch has room for the example
         # with the most endings, but each takes only as many as it would alone.
-        room = num_beams * max(2, 1 + context.endings.shape[-1])
-        wanted = num_beams * jnp.maximum(2, 1 + frontier.num_endings)
+        fewest = max(self.selector.fewest, self.rule.reach)
+        room = num_beams * max(fewest, 1 + context.endings.shape[-1])
+        wanted = num_beams * jnp.maximum(fewest, 1 + frontier.num_endings)
         ranking = frontier.log_probs if ranking is None else ranking
-        candidates = self.selector.candidates(frontier, ranking, room, wanted)
+        beams = candidates = self.selector.candidates(frontier, ranking, room, wanted)
+        if frontier.ending in (Ending.APART, Ending.NESTED):  # Any number may have ended.
+            ranking = frontier.narrowed(ranking, "goes_on")
+            beams = frontier.resumed(self.selector.candidates(frontier, ranking, room, wanted))
 
         length = self.rule.length(context.step + 1, context)
-        beams = candidates.only(~candidates.ended).best(num_beams, jnp.zeros_like(candidates.total))
+        beams = beams.only(~beams.ended)
+        if room > num_beams:
+            beams = beams.best(num_beams, jnp.zeros_like(beams.total))
         beams = frontier.ranked(beams, self.brevity, length)
         finishers = self.rule.finishers(
-            frontier, jax.tree.map(lambda x: x[:, :num_beams], candidates)
+            frontier, jax.tree.map(lambda x: x[:, : num_beams * self.rule.reach], candidates)
         )
         finishers = frontier.ranked(finishers, self.brevity, length)
+        finishers = self.rule.with_fallback(frontier, finishers, beams, state)
 
         pool = state.replace(
-            hypotheses=concatenate(state.hypotheses, finishers).best(
-                state.hypotheses.token.shape[1]
-            ),
+            hypotheses=_merged(state.hypotheses, finishers, is_rare=frontier.menu is not None),
             finished=state.finished + count(finishers.ended),
             best_finished=state.best_finished | candidates.ended[:, 0],
         )
@@ -88,6 +96,8 @@ class Groups(Strategy):
     In each step the groups choose in turn, and a token loses `penalty` for each beam of an
     earlier group that has just taken it. The penalty steers the choice, and is not in the scores.
     """
+
+    takes_nested_choices = True
 
     beam: Beam
     penalty: Array = per_example()
@@ -156,14 +166,29 @@ class Groups(Strategy):
         return jax.tree.map(lambda x: x.reshape(len(x) // self.groups, -1), beams)
 
 
+def _merged(kept: Beams, finishers: Beams, is_rare: bool) -> Beams:
+    """Returns the best of both. If a finisher `is_rare`, as in a catalogue, first looks for one."""
+
+    def merge(carry: tuple[Array, Beams]) -> tuple[Array, Beams]:
+        return jnp.zeros_like(carry[0]), concatenate(carry[1], finishers).best(kept.token.shape[1])
+
+    carry = (~finishers.has(Status.EMPTY).all(), kept)
+    # A loop that runs at most once: unlike `lax.cond`, it needs no care under `shard_map`.
+    return (while_loop(lambda c: c[0], merge, carry, like=finishers) if is_rare else merge(carry))[
+        1
+    ]
+
+
 def _part(frontier: Frontier, group: Array, size: int) -> Frontier:
     def cut(x: Array) -> Array:
         return lax.dynamic_slice_in_dim(x, group * size, size, axis=1)
 
-    context, key = frontier.context, frontier.key
+    context, key, scores = frontier.context, frontier.key, frontier.log_probs
+    slots = jnp.broadcast_to(group * size + arange(size, 2), (len(context.step), size))
     return frontier.replace(
         beams=jax.tree.map(cut, frontier.beams),
-        log_probs=jax.tree.map(cut, frontier.log_probs),
+        log_probs=jax.tree.map(cut, Scores(scores.values, scores.shift)),
+        menu=frontier.menu and frontier.menu.of(slots),
         coverage=jax.tree.map(cut, frontier.coverage),
         key=None if key is None else jax.vmap(jax.random.fold_in, (0, None))(key, group),
         context=context.replace(history=cut(context.history), endings=cut(context.endings)),
