@@ -107,9 +107,7 @@ def whisper(tiny):
     return Adapted(
         _follow("transformers' Whisper", hf=hf),
         lambda tokens, source: hf(source[None], tokens).logits,
-        lambda _, source, *sizes: _hf_generate(
-            hf, [source], *sizes, decoder_start_token_id=0
-        ),
+        lambda _, source, *sizes: _hf_generate(hf, [source], *sizes, decoder_start_token_id=0),
         source=lambda x: np.float32(np.random.default_rng(0).normal(size=(len(x), *frames))),
         has_beams=True,
     )
@@ -176,6 +174,7 @@ def flax_gemma(tiny):
     """Needs examples/gemma of google/flax on the path."""
     import sampler
     import transformer
+    from flax import nnx
 
     sizes = {"num_embed": 128, "embed_dim": 16, "hidden_dim": 16, "head_dim": 8} if tiny else {}
     config = transformer.TransformerConfig.gemma3_270m(**sizes)
@@ -188,9 +187,14 @@ def flax_gemma(tiny):
     def generate(prompts, _, beams, steps):
         size, vocab = max(map(len, prompts)) + steps, _numbers(config.num_embed, bos=2)
         own = sampler.Sampler(transformer=gemma, vocab=vocab, cache_size=size)
-        return lambda: [
-            x[:steps] for x in own(_as_text(prompts), steps, return_logits=False).tokens
-        ]
+        ids, settings = list(map(jnp.int32, prompts)), (False, None, 0.0, 1.0, jax.random.key(0))
+
+        def sample():  # Its `__call__` fails unless it also copies every logit to a Python list.
+            state = own.init_sample_state(ids, size - 1, *settings)
+            tokens = np.asarray(own._compiled_sample_fn(*nnx.split(gemma), state).token_buffer)
+            return [row[len(x) :][:steps].tolist() for row, x in zip(tokens, prompts, strict=True)]
+
+        return sample
 
     return Adapted(_follow("Flax's gemma example", gemma=gemma), forward, generate)
 

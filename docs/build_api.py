@@ -15,7 +15,7 @@ SECTIONS = {
     "Searches": "beam_search greedy sample alternatives score Options Result Status SearchTree "
     "Update TokenEvent brevity_penalty_fn beam_step backtrack",
     "Requests": "Engine EngineUpdate",
-    "Rules": "rules.transformers rules.ctranslate2 rules.axlearn rules.in_beam",
+    "Rules": "rules.transformers rules.ctranslate2 rules.axlearn rules.flax rules.in_beam",
     "Processors": " ".join(f"processors.{x}" for x in jaxbeam.processors.__all__ if x.islower()),
     "Models": "models.load from_apply Step from_closure from_function ensemble check_model",
     "Flax": "from_linen from_nnx linen.MultiHeadDotProductAttention",

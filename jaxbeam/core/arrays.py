@@ -90,6 +90,23 @@ def take(tree: Tree, index: Array) -> Tree:
     return jax.tree.map(lambda leaf: pick(leaf, index), tree)
 
 
+@jax.custom_jvp
+def take_together(arrays: list[Array], index: Array) -> list[Array]:
+    """`take` for arrays [B, K] of 32 bits. It compiles and runs as one kernel, not as one each."""
+    bits = take(jnp.stack([lax.bitcast_convert_type(x, jnp.int32) for x in arrays], -1), index)
+    return [lax.bitcast_convert_type(bits[..., i], x.dtype) for i, x in enumerate(arrays)]
+
+
+@take_together.defjvp
+def _take_tangents(primals: Any, tangents: Any) -> tuple[list[Array], list[Any]]:
+    """Without this, every derivative through the bits would silently be zero."""
+    index = primals[1]
+    return take_together(*primals), [
+        np.zeros(index.shape, x.dtype) if x.dtype == jax.dtypes.float0 else take(x, index)
+        for x in tangents[0]
+    ]
+
+
 @always_jit
 def where(mask: Array, chosen: Tree, otherwise: Tree) -> Tree:
     """`jnp.where` over pytrees, with `mask` aligned to the leading axes."""

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxbeam.core.arrays import always_jit, arange, highest, take, where
+from jaxbeam.core.arrays import always_jit, arange, highest, take, take_together, where
 from jaxbeam.core.brevity import BrevityPenaltyFn
 from jaxbeam.core.pytree import PyTree
 from jaxbeam.core.result import Status
@@ -89,11 +89,8 @@ class Beams(PyTree):
     @always_jit
     def take(self, index: Array) -> Self:
         """Returns the hypotheses at `index` [B, N]."""
-        # One gather for all fields compiles and runs as one kernel, not as seven.
         fields, structure = jax.tree.flatten(self)
-        bits = take(jnp.stack([lax.bitcast_convert_type(x, jnp.int32) for x in fields], -1), index)
-        taken = (lax.bitcast_convert_type(bits[..., i], x.dtype) for i, x in enumerate(fields))
-        return jax.tree.unflatten(structure, taken)
+        return jax.tree.unflatten(structure, take_together(fields, index))
 
 
 class Frontier(PyTree):

@@ -60,6 +60,15 @@ def test_an_empty_slot_stays_empty_and_has_no_gradient():
     assert all(np.isfinite(x).all() and x.any() for x in gradient)
 
 
+def test_a_searchs_own_scores_refuse_a_gradient_rather_than_give_zero():
+    def total(table):
+        model = jb.from_closure(lambda ids, cache: (table[ids[:, 0]], cache), ())
+        return jb.beam_search(model, [[1]], num_beams=2, max_new_tokens=2).scores.sum()
+
+    with pytest.raises(ValueError, match="Reverse-mode differentiation does not work"):
+        jax.eval_shape(jax.grad(total), SQUARE)
+
+
 def _recurrent(weights, ids, state):
     state = jnp.tanh(state + jnp.asarray(weights)[ids[:, 0]])
     return state, state
