@@ -16,7 +16,8 @@ SECTIONS = {
     "Update TokenEvent brevity_penalty_fn beam_step backtrack",
     "Requests": "Engine EngineUpdate",
     "Rules": "rules.transformers rules.ctranslate2 rules.axlearn rules.flax rules.in_beam",
-    "Processors": " ".join(f"processors.{x}" for x in jaxbeam.processors.__all__ if x.islower()),
+    "Processors": " ".join(f"processors.{x}" for x in jaxbeam.processors.__all__ if x.islower())
+    + " processors.Catalogue",
     "Models": "models.load from_apply Step from_closure from_function ensemble check_model",
     "Flax": "from_linen from_nnx linen.MultiHeadDotProductAttention",
     "Extending": "PyTree static per_example Model Traits Tokens Output CacheNode KVCache Claim "

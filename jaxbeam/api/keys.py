@@ -9,9 +9,10 @@ from jax import Array
 
 from jaxbeam.core import checks
 from jaxbeam.core.arrays import array_module, resize
+from jaxbeam.core.mesh import with_automatic_axes
 from jaxbeam.core.model import Tokens
 from jaxbeam.engine.compilation import Compiled, is_transformed
-from jaxbeam.engine.sharding import is_local, with_automatic_axes
+from jaxbeam.engine.sharding import is_local
 
 
 def as_key(key: Any, batch: int) -> Array:

@@ -15,12 +15,13 @@ from jaxbeam.api.inputs import read_inputs, read_tokens
 from jaxbeam.api.options import EosIds, IdLists
 from jaxbeam.core import checks
 from jaxbeam.core.arrays import array_module, resize, with_batch
+from jaxbeam.core.mesh import with_automatic_axes
 from jaxbeam.core.model import Model, Tokens, checked_model
 from jaxbeam.core.result import Result, Status
 from jaxbeam.engine import sizing
 from jaxbeam.engine.call import exact_sizes, resized
 from jaxbeam.engine.compilation import Compiled, is_transformed
-from jaxbeam.engine.sharding import is_local, with_automatic_axes
+from jaxbeam.engine.sharding import is_local
 from jaxbeam.engine.traced import Finished
 from jaxbeam.search import teacher_forcing
 from jaxbeam.search.state import Sizes

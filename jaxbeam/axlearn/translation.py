@@ -17,12 +17,12 @@ from jaxbeam.cache.tree import Cache
 from jaxbeam.core import checks
 from jaxbeam.core.arrays import NO_TOKEN, arange, as_arrays, gather, repeat, take
 from jaxbeam.core.brevity import BrevityPenaltyFn
+from jaxbeam.core.mesh import with_automatic_axes
 from jaxbeam.core.model import Model, Output, Tokens
 from jaxbeam.core.pytree import PyTree, static
 from jaxbeam.core.result import Status
 from jaxbeam.engine import traced
 from jaxbeam.engine.compilation import Compiled, loop_mode
-from jaxbeam.engine.sharding import with_automatic_axes
 from jaxbeam.processors.prefix import Prefix
 from jaxbeam.rules import axlearn as axlearn_rule
 from jaxbeam.search import in_slot, loop, selectors

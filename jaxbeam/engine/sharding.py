@@ -9,9 +9,6 @@ import jax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 from jaxbeam.core import checks
-from jaxbeam.core.mesh import with_automatic_axes
-
-__all__ = ["is_local", "on_automatic_mesh", "with_automatic_axes"]
 
 Out = TypeVar("Out")
 

@@ -2,13 +2,13 @@
 
 from jax import lax
 
+from jaxbeam.core.mesh import with_automatic_axes
 from jaxbeam.core.model import Model
 from jaxbeam.core.pytree import PyTree, static
 from jaxbeam.core.result import Result
 from jaxbeam.engine.call import Call
 from jaxbeam.engine.callback import Callback
 from jaxbeam.engine.compilation import Compiled, loop_mode
-from jaxbeam.engine.sharding import with_automatic_axes
 from jaxbeam.search import loop, trace_back
 from jaxbeam.search.state import Request, Search, Sizes, State
 
