@@ -63,7 +63,8 @@ def score(
     batch, _, size = target.ids.shape
     if batch and not size:
         raise ValueError("Every continuation is empty, so there is nothing to score.")
-    if batch != (count := len(prompt)):  # type: ignore[arg-type]
+    rows: Any = jax.tree.leaves(prompt)[0] if isinstance(prompt, dict) and prompt else prompt
+    if batch != (count := len(rows)):
         raise ValueError(f"continuation needs a sequence for each of {count} prompts; got {batch}.")
     lengths = checks.known(target.lengths)
     longest = size if lengths is None else lengths.max(1)

@@ -1,4 +1,4 @@
-"""Leaves the layout of a search on a mesh to the compiler, whatever kind of axes the mesh has."""
+"""Tells where a call's arrays are, and moves those on a mesh to where the host can steer them."""
 
 import contextlib
 import functools

@@ -120,6 +120,9 @@ def test_sources_of_ids_and_of_floats():
     frames = np.float32(np.random.default_rng(0).normal(size=(2, 5, 3)))
     result = jb.beam_search(model_of(), prompts, source=frames, max_new_tokens=4)
     assert_exact(result, prompts, list(frames[:, None]))
+    listener = model_of(encode=lambda params, source: source["frames"], start_id=2)
+    scored = jb.score(listener, {"frames": frames}, [[3, 4], [5]])
+    assert_exact(scored, [[2], [2]], list(frames[:, None]))
 
 
 def _loop_body(model, **keywords):
