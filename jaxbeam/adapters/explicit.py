@@ -141,11 +141,16 @@ class Applied(Model):
             return as_arrays(self.make_cache(self.params, rows, length, inputs[1])), step
 
         def call(mask: Array, real: Array, own: Any, step: Step) -> Any:
-            before = jax.tree.leaves(own, is_leaf=is_node)
+            before, form = jax.tree.flatten(own, is_leaf=is_node)
             output, own = self._call(own, step.replace(mask=mask, real=real))
-            after = jax.tree.leaves(own, is_leaf=is_node)
-            is_fixed.extend(a is b for a, b in zip(before, after, strict=False))
-            return output, own
+            after, new_form = jax.tree.flatten(own, is_leaf=is_node)
+            if len(after) != len(before):
+                raise ValueError(
+                    f"apply returned the cache {new_form}, but init_cache made {form}. Allocate "
+                    "it whole in init_cache."
+                )
+            is_fixed.extend(a is b for a, b in zip(before, after, strict=True))
+            return output.logits, own
 
         try:
             larger, step = jax.eval_shape(make, inputs)

@@ -140,9 +140,14 @@ def probe_axes(cache: Any, cache_of_larger_batch: Any) -> Any:
             return None
         pairs = enumerate(zip(small.shape, large.shape, strict=True))
         changed = [index for index, (a, b) in pairs if a != b]
+        name = jax.tree_util.keystr(path)
         if len(changed) > 1:
-            name = jax.tree_util.keystr(path)
             raise ValueError(f"cache{name} has several axes that grow with the batch: {changed}.")
+        if changed and large.shape[changed[0]] != small.shape[changed[0]] + 1:
+            raise ValueError(
+                f"cache{name} folds the batch into its axis {changed[0]}. Store it with one axis "
+                "for the batch alone."
+            )
         return changed[0] if changed else None
 
     return jax.tree.map_with_path(axis, cache, cache_of_larger_batch, is_leaf=is_node)

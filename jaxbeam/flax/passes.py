@@ -74,7 +74,7 @@ def _by_example(
     tokens: Array,
     cache: ModuleCache,
 ) -> tuple[Array, ModuleCache]:
-    """Calls `read` for each example apart, if the module keeps something once for all rows."""
+    """Calls `read` for each example apart: a module may take one row's position for all rows'."""
     if cache.groups == 1:
         return read(tokens, cache)
     (leaves, form), axes = jax.tree.flatten((tokens, cache)), [0, *cache.leaf_axes()]

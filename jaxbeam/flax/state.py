@@ -80,6 +80,7 @@ class ModuleCache(PyTree):
         module: The module's own cache, with some parts in the nodes above.
         positions: [rows]. Those of the next tokens.
         inputs: What the decoder is given of the source.
+        examples: An entry for each example if they can be at different positions, else None.
         increments: For each part, what a step adds to it, or to a `KVCache`'s length. None where
             the step does anything else.
     """
@@ -87,6 +88,7 @@ class ModuleCache(PyTree):
     module: _Parts
     positions: Array
     inputs: PerRow
+    examples: _PerExample | None
     increments: tuple[int | None, ...] = static()
 
     @property
@@ -118,8 +120,8 @@ class ModuleCache(PyTree):
 
     @property
     def groups(self) -> int:
-        """Into how many batches the rows must be split, if they are at different positions."""
-        return next((len(x.value) for x in self.parts if isinstance(x, _PerExample)), 1)
+        """Into how many batches the rows must be split, so that each is at one position."""
+        return 1 if self.examples is None else len(self.examples.value)
 
     def with_parts(self, parts: list[Any]) -> Self:
         form = jax.tree.structure(self.module.value, is_leaf=is_node)
@@ -134,7 +136,7 @@ class ModuleCache(PyTree):
         """Returns the batch axis of each leaf of this whole record."""
         pairs = zip(self.parts, self.part_axes(), strict=True)
         own = [axis for part, axis in pairs for _ in jax.tree.leaves(part)]
-        return own + [0] * len(jax.tree.leaves((self.positions, self.inputs)))
+        return own + [0] * len(jax.tree.leaves((self.positions, self.inputs, self.examples)))
 
     def opened(self) -> Any:
         """Returns the cache as the module knows it. All rows must be at the same position."""
@@ -198,7 +200,9 @@ def arrange(own: Any, larger: Any, batch: int, inputs: Any, trace: Trace) -> Mod
     pairs = list(map(stored, _parts(own), axes, uses))
     module = _Parts(jax.tree.unflatten(form, [part for part, _ in pairs]), axes)
     increments = tuple(increment for _, increment in pairs)
-    return ModuleCache(module, jnp.zeros(batch, jnp.int32), PerRow(inputs), increments)
+    positions = jnp.zeros(batch, jnp.int32)
+    cache = ModuleCache(module, positions, PerRow(inputs), None, increments)
+    return cache.replace(examples=_PerExample(positions)) if cache.is_ragged else cache
 
 
 def _uses(own: Any, trace: Trace) -> list[_Use]:

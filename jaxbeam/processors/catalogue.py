@@ -117,7 +117,7 @@ class Catalogue(Lister):
         if self.ending is not Ending.EOS and (least is None or least.max() > items.shortest):
             raise ValueError(
                 "With choices(eos=False), min_new_tokens cannot be traced or above the shortest "
-                f"item's {items.shortest} tokens. Leave short items out with .only()."
+                f"item's {items.shortest} tokens. Lower it, or build the choices without those."
             )
         narrowed = self
         # The trie knows a node's shortest item, which may be one that is gone or has been passed.
@@ -152,9 +152,9 @@ def choices(
 ) -> Catalogue:
     """Makes the output one of the token sequences `seqs`, its items.
 
-    An item that is longer than an example's limit is not open to it. Memory is 13 bytes per token,
-    rounded up to a power of two so that sets of similar size share a compiled program, and up to 8
-    per item.
+    The largest limit must hold every item. An item that is longer than an example's own limit is
+    not open to it. Memory is 13 bytes per token, rounded up to a power of two so that sets of
+    similar size share a compiled program, and up to 8 per item.
 
     Args:
         seqs: Lists of ids, or an array [items, L] padded with -1.

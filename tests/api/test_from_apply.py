@@ -237,6 +237,10 @@ def test_mistakes_are_named():
         search(stacked_apply, encode=explicit.encode)
     with pytest.raises(TypeError, match="init_cache must be a function"):
         search(stacked_apply, {})
+    with pytest.raises(ValueError, match="Allocate it whole in init_cache"):
+        search(lambda params, cache, step: (step.mask * 1.0, step.index), lambda *_: None)
+    with pytest.raises(ValueError, match="folds the batch into its axis 0"):
+        search(lambda _, cache, step: (step.mask * 1.0, cache), lambda _, b, *__: jnp.ones(2 * b))
     # The engine sorts examples, so each would silently get another's row.
     of_each_example = jnp.ones((4, 1, VOCAB))
     with pytest.raises(TypeError, match="from the search's source"):

@@ -157,3 +157,33 @@ def test_a_prompt_is_read_inside_shard_map():
 
     result = jax.jit(search)(prompts)
     common.assert_scores_like(result, lambda tokens: own_decoding(params, tokens), PROMPTS)
+
+
+class ReadsFirstRow(nn.Module):
+    """It takes the first row's position for every row's."""
+
+    attention: type
+    counts: bool
+    decode: bool = False
+
+    @nn.compact
+    def __call__(self, tokens, positions):
+        if self.counts and self.decode:
+            counter = self.variable("cache", "end", jnp.zeros, len(tokens), jnp.int32)
+            positions = counter.value[:, None] + jnp.arange(tokens.shape[1])[None]
+            counter.value += tokens.shape[1]
+        x = nn.Embed(VOCAB, WIDTH)(tokens) + nn.Embed(LENGTH, WIDTH)(positions[:1])
+        x += self.attention(HEADS, decode=self.decode)(x, mask=nn.make_causal_mask(tokens))
+        return nn.Dense(VOCAB)(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("attention", "counts"),
+    [(STOCK, False), (STOCK, True), (jb.linen.MultiHeadDotProductAttention, False)],
+)
+def test_the_rows_of_one_call_are_at_one_position(attention, counts):
+    module, positions = ReadsFirstRow(attention, counts), np.arange(LENGTH)[None]
+    variables = weights(jax.eval_shape(module.init, jax.random.key(0), positions, positions))
+    forward = jax.jit(lambda tokens: module.apply(variables, tokens, positions))
+    common.assert_decodes_like(jb.from_linen(module, variables, max_length=LENGTH), forward)
