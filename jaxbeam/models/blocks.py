@@ -46,8 +46,8 @@ class Block(nn.Module):
     def heads(self, x: Array) -> Array:
         return x.reshape(*x.shape[:2], -1, self.arch.head_dim)
 
-    def attention_inputs(self, x: Array) -> Array:
-        return self.dense("qkv", self.norm("attention_norm", x))
+    def attention_inputs(self, x: Array, terms: int = 2) -> Array:
+        return project(self.norm("attention_norm", x), self.weights("qkv"), terms)
 
     def queries_keys_values(self, inputs: Array) -> list[Array]:
         arch, both = self.arch, self.heads(inputs)
@@ -98,7 +98,8 @@ class EncoderLayer(Block):
     def __call__(self, x: Array, visible: Array, bias: Array | None, pieces: Pieces) -> Array:
         arch = self.arch
         features = (arch.num_heads + 2 * arch.num_kv_heads) * arch.head_dim
-        inputs = pieces.map(lambda piece: self.attention_inputs(piece.of(x)), features)
+        # The softmax magnifies an error in these, and every later step inherits it.
+        inputs = pieces.map(lambda piece: self.attention_inputs(piece.of(x), terms=3), features)
         keys, values = (y.swapaxes(1, 2) for y in self.queries_keys_values(inputs)[1:])
 
         def output(piece: Piece) -> Array:

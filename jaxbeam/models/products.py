@@ -1,5 +1,6 @@
 """Products with a model's weights, each in the form that XLA's CPU kernels run fastest."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,21 +14,21 @@ _FEW_ROWS = 32
 _MOST_ROWS_IN_TERMS = 32  # With more, arithmetic sets the pace, and packed float32 is faster.
 
 
-def project(x: Array, weights: Mapping[str, Array]) -> Array:
+def project(x: Array, weights: Mapping[str, Array], terms: int = 2) -> Array:
     """Returns x [..., inputs] times the weights, plus their bias.
 
     The matrix is under one of three names:
 
     - "kernel" [inputs, outputs]: floats. Other layouts, transposed or in blocks, gain 10% at some
       numbers of rows and lose up to 25% at others.
-    - "exact" [outputs, inputs]: bfloat16 that lost nothing, multiplied with float32's accuracy.
+    - "exact" [outputs, inputs]: bfloat16 that lost nothing, multiplied in this many `terms`.
     - "by_output" [outputs, inputs]: int8, with a "scale" per output.
     """
     rows = x.reshape(-1, x.shape[-1])
     if "scale" in weights:
         y = _quantised_product(rows, weights)
     elif "exact" in weights:
-        y = _exactly(rows, weights["exact"])
+        y = _exactly(rows, weights["exact"], terms)
     elif weights["kernel"].dtype == jnp.float32:
         y = attention.product("ri,io->ro", rows, weights["kernel"])
     else:
@@ -71,19 +72,23 @@ def baked(params: Any, constant: Callable[..., Array], rows: int) -> Any:
     return {name: baked(x, constant, rows) for name, x in params.items()}
 
 
-@jax.custom_jvp
-def _exact_product(rows: Array, by_output: Array) -> Array:
-    """Splits each row into two bfloat16 terms, which keep 16 bits of it, and multiplies once."""
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _exact_product(rows: Array, by_output: Array, terms: int) -> Array:
+    """Splits each row into bfloat16 `terms`, which keep 8 bits of it each, and multiplies once."""
     if by_output.dtype != jnp.bfloat16:  # They were widened, for many rows or for training.
         return attention.product("ri,oi->ro", rows, by_output)
-    high = lax.reduce_precision(rows, exponent_bits=8, mantissa_bits=7)
-    terms = attention.product("ri,oi->ro", jnp.concatenate([high, rows - high]), by_output)
-    return terms[: len(rows)] + terms[len(rows) :]
+    parts = [rows]
+    for _ in range(terms - 1):
+        high = lax.reduce_precision(parts[-1], exponent_bits=8, mantissa_bits=7)
+        parts[-1:] = high, parts[-1] - high
+    products = attention.product("ri,oi->ro", jnp.concatenate(parts), by_output)
+    size = len(rows)
+    return functools.reduce(jnp.add, (products[i * size : (i + 1) * size] for i in range(terms)))
 
 
 @_exact_product.defjvp
-def _in_float32(inputs: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    """Through the two terms, a gradient would keep only bfloat16's accuracy."""
+def _in_float32(_: int, inputs: tuple[Array, ...], tangents: tuple[Array, ...]) -> Any:
+    """Through the terms, a gradient would keep only bfloat16's accuracy."""
 
     def product(rows: Array, by_output: Array) -> Array:
         return attention.product("ri,oi->ro", rows, by_output.astype(jnp.float32))
@@ -91,7 +96,7 @@ def _in_float32(inputs: tuple[Array, Array], tangents: tuple[Array, Array]) -> t
     return jax.jvp(product, inputs, tangents)
 
 
-_exactly = jax.jit(_exact_product)
+_exactly = jax.jit(_exact_product, static_argnums=2)
 
 
 @jax.jit

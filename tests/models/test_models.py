@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxbeam as jb
+from jaxbeam.engine import sizing
 from jaxbeam.models import products
 from tests import tiny
 from tests.tables import assert_same, recorded, row, with_x64
@@ -151,7 +152,7 @@ def test_a_queue_gives_the_results_of_one_batch_in_order(tiny_model, name):
 
 
 @pytest.mark.slow
-def test_samples_fill_the_cache_which_grows_in_and_outside_jit(tiny_model):
+def test_samples_fill_the_cache_which_grows_in_and_outside_jit(tiny_model, monkeypatch):
     def draw(model):
         return jb.sample(
             model,
@@ -163,10 +164,15 @@ def test_samples_fill_the_cache_which_grows_in_and_outside_jit(tiny_model):
         )
 
     model = tiny_model("gpt2")
+    paged = draw(model)
+    monkeypatch.setattr(sizing, "suits_pages", lambda strategy: False)
     result = draw(model)
     assert_same(jax.jit(draw)(model), result, 1e-4)
+    # Pages add in another order, and float32 spaces these totals 6e-5 apart. `score` checks them.
+    assert_same(paged.replace(scores=None), result.replace(scores=None), 1e-4)
     forced = jb.score(model, tiny.PROMPTS[:1] * 8, result.to_lists()[0])
-    np.testing.assert_allclose(forced.scores[:, 0], row(result, 0).scores[0], atol=1e-3)
+    for found in (result, paged):
+        np.testing.assert_allclose(forced.scores[:, 0], row(found, 0).scores[0], atol=1e-3)
 
 
 @pytest.mark.slow
