@@ -54,6 +54,7 @@ def test_a_driver_gives_the_results_of_a_batch_call(usual_case, name, driver):
 @pytest.mark.parametrize("name", MAIN_KINDS)
 def test_nearby_lengths_limits_and_batch_sizes_share_their_programs(usual_case, name, compiled):
     case, _ = usual_case(name)
+    batch_call(case)  # Only the latest programs are kept, and other tests have run since.
     compiled.clear()
     # A closure may have captured something of each example, so it keeps the caller's batch.
     for batch, length, limit in [(6, 16, 1), (7, 1, 16), (8, 9, 11)]:
