@@ -37,11 +37,6 @@ def forward(params, tokens, source=None):
     return _run(params, tokens, np.arange(steps), causal, lambda _, *new: new, source, None)
 
 
-def log_prob(params, prompt, output, source=None):
-    logits = forward(params, np.int32([prompt + output]), source)[0, len(prompt) - 1 : -1]
-    return jax.nn.log_softmax(logits)[np.arange(len(output)), np.int32(output)].sum()
-
-
 def stacked_cache(params, batch, length, source):
     """One array, whose batch axis is its third."""
     return jnp.zeros((LAYERS, 2, batch, length, WIDTH))

@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.interpreters.partial_eval import dce_jaxpr
 from jax.tree_util import Partial
 
 from jaxbeam.cache.node import PerRow, is_node
 from jaxbeam.cache.tree import Cache, probe_axes
 from jaxbeam.core.arrays import arange, as_arrays, take
+from jaxbeam.core.dataflow import Dataflow
 from jaxbeam.core.functions import Mixed, Opaque, as_pytree, is_opaque, probing
-from jaxbeam.core.model import Model, Output, Tokens, Traits
+from jaxbeam.core.model import Model, Output, Tokens, Traits, padded_source
 from jaxbeam.core.pytree import PyTree, static
 
 _TOKENS_PER_PIECE = 16
@@ -96,9 +96,7 @@ class Applied(Model):
         """Returns what steps are told of the source, and its mask."""
         mask = None
         if isinstance(source, Tokens):
-            # An encoder that is given the mask need not be shown padding that is no token.
-            pad_id = max(self.traits.pad_id, 0) if self.traits.pads_source else self.traits.pad_id
-            source, mask = jnp.where(source.mask, source.ids, pad_id), source.mask
+            source, mask = padded_source(source, self.traits), source.mask
         if self.encode is None:
             return source, mask
         if source is None:
@@ -154,15 +152,14 @@ class Applied(Model):
 
         try:
             larger, step = jax.eval_shape(make, inputs)
-            jaxpr = jax.make_jaxpr(call)(step.mask, step.real, larger, step).jaxpr
+            flow = Dataflow(call, step.mask, step.real, larger, step)
         except Exception as error:
             error.add_note(
                 f"The functions given to from_apply were called for {rows} rows. They must take "
                 "any number, and get whatever belongs to an example from the search's source."
             )
             raise
-        is_read = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
-        return probe_axes(own, larger), tuple(is_fixed), any(is_read[:2])
+        return probe_axes(own, larger), tuple(is_fixed), any(flow.needs()[:2])
 
 
 def _step(

@@ -161,6 +161,14 @@ def checked_model(model: Any) -> Model:
     return model
 
 
+def padded_source(source: Tokens, traits: Traits) -> Array:
+    """Returns a source's ids [B, S] as a user's encoder expects them, filled with `pad_id`."""
+    # One that is given the mask need not be shown padding that is no token.
+    is_token = 0 <= traits.pad_id < (traits.vocab_size or 2**31)
+    padding = traits.pad_id if is_token or not traits.pads_source else 0
+    return jnp.where(source.mask, source.ids, padding)
+
+
 def real_logits(model: Model, output: Output) -> Array:
     """Returns the logits in float32, without a padded vocabulary's padding."""
     vocab_size, columns = model.traits.vocab_size, output.logits.shape[-1]

@@ -30,9 +30,7 @@ def round_sizes(sizes: Sizes, traits: Traits) -> Sizes:
     prompt = 1 if is_start_token else min(round_length(sizes.prompt), context)
     source = round_length(sizes.source) if traits.pads_source else sizes.source
     output = round_length(sizes.output)
-    if (
-        traits.pads_left
-    ):  # Its padding takes slots, and it may have no more of those than positions.
+    if traits.pads_left:  # Its padding takes slots, which must fit in the context too.
         prompt = max(sizes.prompt, min(prompt, context - sizes.output))
         output = max(sizes.output, min(output, context - prompt))
     return Sizes(prompt, source, output, min(prompt + output, context))

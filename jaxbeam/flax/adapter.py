@@ -14,12 +14,12 @@ from jaxbeam.adapters.retraced import Retraced
 from jaxbeam.cache.node import PerRow, is_node
 from jaxbeam.core import checks
 from jaxbeam.core.arrays import arange, as_arrays, take
-from jaxbeam.core.model import Model, Output, Tokens, Traits
+from jaxbeam.core.dataflow import Dataflow
+from jaxbeam.core.model import Model, Output, Tokens, Traits, padded_source
 from jaxbeam.core.pytree import PyTree, static
 from jaxbeam.flax import passes, state
 from jaxbeam.flax.calls import Calls
 from jaxbeam.flax.constants import Constant
-from jaxbeam.flax.dataflow import Dataflow
 from jaxbeam.flax.sharing import SeveralPositions
 from jaxbeam.flax.state import ModuleCache
 
@@ -119,14 +119,7 @@ class ModuleModel(Model):
             return {}
         inputs = {"source": source}
         if isinstance(source, Tokens):
-            traits = self.traits
-            # A module that is given the mask need not be shown padding that is no token.
-            is_token = 0 <= traits.pad_id < (traits.vocab_size or 2**31)
-            padding = traits.pad_id if is_token or not traits.pads_source else 0
-            inputs = {
-                "source": jnp.where(source.mask, source.ids, padding),
-                "source_mask": source.mask,
-            }
+            inputs = {"source": padded_source(source, self.traits), "source_mask": source.mask}
         elif getattr(source, "ndim", 0) == 2 and jnp.issubdtype(source.dtype, jnp.integer):
             inputs["source_mask"] = jnp.ones(source.shape, jnp.bool_)
         if calls.encoder is not None:

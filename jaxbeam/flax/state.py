@@ -10,9 +10,9 @@ from jax import Array
 from jaxbeam.cache.kv_cache import KVCache
 from jaxbeam.cache.node import CacheNode, PerRow, is_node
 from jaxbeam.cache.tree import Cache, probe_axes
+from jaxbeam.core.dataflow import Dataflow
 from jaxbeam.core.pytree import PyTree, static
 from jaxbeam.flax import sharing
-from jaxbeam.flax.dataflow import Dataflow
 
 Trace = Callable[[Any], Dataflow]
 """Traces one step from the module's cache. Its inputs and its outputs begin with that cache."""
