@@ -109,6 +109,13 @@ def _not_empty(name: str, tokens: Tokens) -> Tokens:
 def _checked_source(name: str, source: Tokens, traits: Traits) -> Tokens:
     checks.ids_below(name, source.ids, traits.source_vocab_size)
     lengths = checks.known(source.lengths)
+    longest = source.ids.shape[1] if lengths is None else lengths.max()
+    if traits.max_source_length is not None and longest > traits.max_source_length:
+        which = "" if lengths is None else f"[{lengths.argmax()}]"
+        raise ValueError(
+            f"{name}{which} has {longest} tokens, but the model's encoder takes at most "
+            f"{traits.max_source_length}. Shorten or split it."
+        )
     if not traits.masks_source and (lengths is None or lengths.min() < source.ids.shape[1]):
         raise ValueError(
             "The sources may differ in length, but the model cannot ignore their padding. Let "

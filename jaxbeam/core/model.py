@@ -35,6 +35,7 @@ class Traits:
         start_id: An encoder-decoder's first token. A search without `source=` then reads its
             prompt as the source.
         source_vocab_size: A source's token ids must stay below this.
+        max_source_length: A source may not have more tokens than this.
         masks_source: The token sources of a batch may differ in length.
         pads_source: They may also be padded past the longest, so that more of them share a program.
         paged: Padding costs it next to nothing, and its examples share one pool of keys. The engine
@@ -54,6 +55,7 @@ class Traits:
     takes_source: bool = False
     start_id: int | None = None
     source_vocab_size: int | None = None
+    max_source_length: int | None = None
     masks_source: bool = True
     pads_source: bool = True
     paged: bool = False

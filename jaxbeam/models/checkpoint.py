@@ -1,41 +1,60 @@
 """A checkpoint's files, in a folder or on the Hugging Face hub. Only data is read, never code."""
 
-import contextlib
 import functools
+import glob
 import json
 import math
 import os
 import pathlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import safetensors
 
+from jaxbeam.models.errors import CheckpointError
+
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-
-
-class CheckpointError(ValueError):
-    """A checkpoint is missing, damaged or not supported."""
+_ALL_BUT_WEIGHTS = (
+    _INDEX,
+    *("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"),
+    *("tokenizer.*", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.*", "target_vocab.json", "merges.txt", "normalizer.json", "bpe.codes", "dict.txt"),
+    *("spiece.model", "sentencepiece*.model", "spm*.model", "source.spm", "target.spm"),
+    *("tekken.json", "tiktoken.model", "chat_template.*", "additional_chat_templates/*.jinja"),
+)
 
 
 class Checkpoint:
-    """Finds and reads the files of `name`, a folder or a hub repository."""
+    """Finds and reads the files of `name`, a folder or a hub repository.
 
-    def __init__(self, name: str | os.PathLike[str]) -> None:
-        self.name = os.fspath(name)
-        self._folder = pathlib.Path(name).expanduser()
-        if not self._folder.is_dir():
-            self._folder = self._download()
+    Args:
+        name: A folder, or a name such as "openai-community/gpt2".
+        revision: A branch, tag or commit of a repository. By default, "main".
+
+    Attributes:
+        folder: Has the config, tokenizer and preprocessor files. The weights are only downloaded
+            when they are first read.
+    """
+
+    def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
+        self.name, self.revision = os.fspath(name), revision
+        self.folder = pathlib.Path(name).expanduser()
+        self._is_on_hub = not self.folder.is_dir()
+        if self._is_on_hub:
+            self.folder = self._fetch(revision, _ALL_BUT_WEIGHTS)
+        elif revision is not None:
+            raise CheckpointError(f"{self.name!r} is a folder, and has no revision {revision!r}.")
 
     def path(self, filename: str) -> pathlib.Path:
         """Returns a file that the checkpoint must have."""
-        if not (path := self._folder / filename).is_file():
+        if not (path := self.folder / filename).is_file():
             raise CheckpointError(f"Checkpoint {self.name!r} has no {filename}.")
         return path
 
     def has(self, filename: str) -> bool:
         """Says whether the checkpoint has this file."""
-        return (self._folder / filename).is_file()
+        return (self.folder / filename).is_file()
 
     def json(self, filename: str, required: bool = True) -> dict[str, Any]:
         """Returns a JSON file's content, or {} for a missing one that is not required."""
@@ -51,30 +70,40 @@ class Checkpoint:
 
     @functools.cached_property
     def tensors(self) -> dict[str, str]:
-        """Maps each tensor's name to its file."""
-        if self.has(_INDEX) and not self.has(_WEIGHTS):
-            files = set(self.json(_INDEX).get("weight_map", {}).values())
-        elif self.has(_WEIGHTS):
-            files = {_WEIGHTS}
-        else:
-            raise CheckpointError(
-                f"Checkpoint {self.name!r} has no {_WEIGHTS}; pickle files such as "
-                "pytorch_model.bin can run code and are never read, so convert it to safetensors."
-            )
-        return {name: file for file in files for name in self._open(file).keys()}  # noqa: SIM118
+        """Maps each tensor's name to its file. Where an index says so, no shard is downloaded."""
+        self._download([_WEIGHTS])
+        if self.has(_WEIGHTS):
+            return dict.fromkeys(self._open(_WEIGHTS).keys(), _WEIGHTS)
+        if self.has(_INDEX):
+            files = self.json(_INDEX).get("weight_map", {})
+            return {name: pathlib.Path(file).name for name, file in files.items()}
+        advice = (
+            'If a pull request on the hub converts it, give its number as revision="refs/pr/N"'
+            if self._is_on_hub
+            else "Convert it"
+        )
+        raise CheckpointError(
+            f"Checkpoint {self.name!r} has no {_WEIGHTS}; pickle files such as pytorch_model.bin "
+            f"can run code and are never read. {advice}, or load it with transformers and call "
+            "save_pretrained."
+        )
+
+    @functools.cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Maps each tensor's name to its shape. This downloads the weights, but reads none."""
+        filenames = sorted(set(self.tensors.values()))
+        self._download(filenames)
+        files = list(map(self._open, filenames))
+        return {name: tuple(x.get_slice(name).get_shape()) for x in files for name in x.keys()}  # noqa: SIM118
 
     @property
     def num_weights(self) -> int:
-        """Counts the numbers in all tensors, without reading them."""
-        files = {file: self._open(file) for file in set(self.tensors.values())}
-        return sum(
-            math.prod(files[file].get_slice(name).get_shape())
-            for name, file in self.tensors.items()
-        )
+        """Counts the numbers in all tensors."""
+        return sum(map(math.prod, self.shapes.values()))
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         """Reads one tensor. The file is opened anew, so that no more of it stays in memory."""
-        if name not in self.tensors:
+        if name not in self.shapes or name not in self.tensors:
             raise CheckpointError(f"Checkpoint {self.name!r} lacks the tensor {name!r}.")
         with self._open(self.tensors[name]) as file:
             tensor = file.get_tensor(name)
@@ -87,33 +116,18 @@ class Checkpoint:
 
     def _open(self, filename: str) -> Any:
         try:
-            return safetensors.safe_open(self.path(pathlib.Path(filename).name), "numpy")
+            return safetensors.safe_open(self.path(filename), "numpy")
         except safetensors.SafetensorError as error:
             raise CheckpointError(
                 f"{filename} of {self.name!r} is truncated or damaged ({error}); fetch it again."
             ) from None
 
-    def _download(self) -> pathlib.Path:
-        import huggingface_hub  # Slow to import, and a folder does not need it.
+    def _download(self, filenames: Sequence[str]) -> None:
+        if self._is_on_hub and not all(map(self.has, filenames)):
+            # By its commit, so that the weights belong to the config even if the branch has moved.
+            self._fetch(self.folder.name, list(map(glob.escape, filenames)))
 
-        files = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors*"]
-        fetch = functools.partial(
-            huggingface_hub.snapshot_download,
-            self.name,
-            allow_patterns=files,
-            ignore_patterns=["*/*"],
-        )
-        # A complete earlier download needs neither the network nor a progress bar.
-        with contextlib.suppress(OSError, ValueError):
-            cached = pathlib.Path(fetch(local_files_only=True))
-            if all(
-                (cached / name).is_file() for name in ("config.json", "tokenizer.json", _WEIGHTS)
-            ):
-                return cached
-        try:
-            return pathlib.Path(fetch())
-        except Exception as error:  # The hub's client raises several unrelated families.
-            raise CheckpointError(
-                f"Checkpoint {self.name!r} is not a folder, and could not be fetched from the hub "
-                f"({type(error).__name__}); check the name and the network."
-            ) from error
+    def _fetch(self, revision: str | None, patterns: Sequence[str]) -> pathlib.Path:
+        from jaxbeam.models import hub  # Slow to import, and a folder does not need it.
+
+        return hub.fetch(self.name, revision, patterns)

@@ -18,6 +18,7 @@ def load(
     name: str | os.PathLike[str] | Checkpoint,
     dtype: str = "float32",
     *,
+    revision: str | None = None,
     bake_weights: bool | None = None,
     attention_window: int | None = None,
 ) -> Transformer:
@@ -28,6 +29,7 @@ def load(
         dtype: "float32", "bfloat16" or "int8". The last two are approximate. On a CPU, int8 is
             faster from JAX 0.10 on, and bfloat16 from 0.12 unless there is only one row. On JAX
             0.7 both take three to four times as long as float32.
+        revision: A branch, tag or commit on the hub. By default, "main".
         bake_weights: Compile the weights into the decoding loop, which on a CPU with JAX 0.12 is
             about 1.3 times as fast, and takes more memory. True waits for that in the first call,
             and False never does it. By default it is done in the background, for steady loops.
@@ -40,7 +42,7 @@ def load(
     if dtype not in DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(map(repr, DTYPES))}; got {dtype!r}.")
     window = None if attention_window is None else checks.size("attention_window", attention_window)
-    checkpoint = name if isinstance(name, Checkpoint) else Checkpoint(name)
+    checkpoint = name if isinstance(name, Checkpoint) else Checkpoint(name, revision)
     config = Config(checkpoint.name, checkpoint.json("config.json"))
     family = _FAMILIES[config.one_of("model_type", _FAMILIES)]
     config.one_of("architectures", [[name] for name in family.CLASSES], [family.CLASSES[0]])
