@@ -22,6 +22,7 @@ from jaxbeam.core.pytree import PyTree, per_example, static
 from jaxbeam.core.result import Result, SearchTree, Status
 from jaxbeam.core.topk import Scores
 from jaxbeam.engine.callback import TokenEvent
+from jaxbeam.engine.prompt_cache import PromptCache
 from jaxbeam.flax import from_linen, from_nnx
 from jaxbeam.search.rule import Pool, Rule
 from jaxbeam.search.strategy import Beams, Frontier, Strategy
@@ -45,6 +46,7 @@ __all__ = [
     "PagedCache",
     "PagedSource",
     "Pool",
+    "PromptCache",
     "PyTree",
     "Result",
     "Rule",

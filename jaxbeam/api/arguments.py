@@ -14,6 +14,7 @@ from jaxbeam.core.arrays import is_debugging
 from jaxbeam.core.functions import as_pytree
 from jaxbeam.core.model import checked_model
 from jaxbeam.engine.call import Call
+from jaxbeam.engine.prompt_cache import PromptCache
 from jaxbeam.processors.bans import MinLength, Shortlist, right_aligned
 from jaxbeam.processors.base import Processor, Stateless
 from jaxbeam.processors.menu import Ending, Lister, ends_outputs
@@ -128,7 +129,10 @@ def _how_to_run(given: Arguments) -> dict[str, Any]:
     callback, batch_size, loop = given["callback"], given["batch_size"], checked_loop(given["loop"])
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function of a TokenEvent, got {callback!r}.")
+    if not isinstance(prompt_cache := given["prompt_cache"], PromptCache | None):
+        raise TypeError(f"prompt_cache must be a jaxbeam.PromptCache, got {prompt_cache!r}.")
     return {
+        "prompt_cache": prompt_cache,
         "callback": callback,
         "return_tree": bool(given["return_tree"]),
         "batch_size": None if batch_size is None else checks.size("batch_size", batch_size),

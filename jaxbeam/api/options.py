@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxbeam.core.brevity import BrevityPenaltyFn
 from jaxbeam.engine.callback import Listener
+from jaxbeam.engine.prompt_cache import PromptCache
 from jaxbeam.processors.base import Context
 from jaxbeam.search.rule import Rule
 from jaxbeam.search.strategy import Strategy
@@ -48,6 +49,8 @@ class Options(TypedDict, total=False):
         return_tree: Whether to fill `Result.tree`.
         batch_size: How many examples to decode at a time, outside `jit`; the others wait for a
             free place. The default suits the device and the prompts.
+        prompt_cache: A `PromptCache`, so that what a prompt shares with an earlier one, as in a
+            chat, is not read again.
         loop: "python" runs without `jit`, so that closures and processors see real values.
     """
 
@@ -70,6 +73,7 @@ class Options(TypedDict, total=False):
     return_extras: bool
     return_tree: bool
     batch_size: int | None
+    prompt_cache: PromptCache | None
     loop: Loop
 
 

@@ -18,6 +18,7 @@ from jaxbeam.core.brevity import BrevityPenaltyFn
 from jaxbeam.core.model import Model
 from jaxbeam.core.result import Result
 from jaxbeam.engine.callback import Listener
+from jaxbeam.engine.prompt_cache import PromptCache
 from jaxbeam.search.rule import Rule
 from jaxbeam.search.strategy import Strategy
 
@@ -55,6 +56,7 @@ def beam_search(
     return_tree: bool = False,
     output_length: int | None = None,
     batch_size: int | None = None,
+    prompt_cache: PromptCache | None = None,
     loop: Loop = "lax",
 ) -> Result:
     """Finds the likeliest outputs. `beam_search.stream` yields their tokens as they become certain.
@@ -113,6 +115,7 @@ def greedy(
     return_tree: bool = False,
     output_length: int | None = None,
     batch_size: int | None = None,
+    prompt_cache: PromptCache | None = None,
     loop: Loop = "lax",
 ) -> Result:
     """Takes the likeliest token at each step. The arguments are as in `beam_search` and `Options`.
@@ -156,6 +159,7 @@ def sample(
     return_tree: bool = False,
     output_length: int | None = None,
     batch_size: int | None = None,
+    prompt_cache: PromptCache | None = None,
     loop: Loop = "lax",
 ) -> Result:
     """Draws outputs from the model. The shared arguments are as in `beam_search` and `Options`.
@@ -211,6 +215,7 @@ def alternatives(
     return_tree: bool = False,
     output_length: int | None = None,
     batch_size: int | None = None,
+    prompt_cache: PromptCache | None = None,
     loop: Loop = "lax",
 ) -> Result:
     """Completes each of the likeliest tokens after `forced_prefix`.
@@ -262,6 +267,7 @@ def decode(
     return_tree: bool = False,
     output_length: int | None = None,
     batch_size: int | None = None,
+    prompt_cache: PromptCache | None = None,
     loop: Loop = "lax",
 ) -> Result:
     """Runs a `Strategy` of your own. The shared arguments are as in `beam_search` and `Options`.

@@ -40,6 +40,7 @@ class Traits:
         pads_source: They may also be padded past the longest, so that more of them share a program.
         paged: Padding costs it next to nothing, and its examples share one pool of keys. The engine
             then rounds lengths up so far that few programs serve them all.
+        resumes: It has a `resume`, and so can use a `PromptCache`.
         bake_weights: Outside `jit`, compile the weights into the loop as constants. With None, the
             engine does so in the background, once a loop has run long enough to repay it.
     """
@@ -59,6 +60,7 @@ class Traits:
     masks_source: bool = True
     pads_source: bool = True
     paged: bool = False
+    resumes: bool = False
     bake_weights: bool | None = None
 
     def __post_init__(self) -> None:
@@ -130,6 +132,13 @@ class Model(PyTree):
             cache. By default just None, and the search reads prompts through `extend`.
         """
         return None
+
+    def resume(self, prompt: Tokens, cache: Any, shared: Array) -> tuple[Output | None, Any]:
+        """Returns what `prefill` does, from a cache that is new or holds other prompts.
+
+        Those have their first `shared` [B] tokens in common with these, which need no reading.
+        """
+        raise NotImplementedError(f"{type(self).__name__} says that it resumes: define resume.")
 
     def cache_axes(self, cache: Any) -> Any:
         """Returns the cache's batch axes as a prefix tree, as in `from_closure`. By default, 0."""

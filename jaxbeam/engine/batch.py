@@ -14,6 +14,7 @@ from jaxbeam.engine import programs, sizing
 from jaxbeam.engine.baking import Runner
 from jaxbeam.engine.compilation import Compiled, loop_mode
 from jaxbeam.engine.job import Job
+from jaxbeam.engine.prompt_cache import form_of
 from jaxbeam.engine.seating import Examples, Seating
 from jaxbeam.search.loop import NO_PAUSE
 from jaxbeam.search.state import Request, Sizes, State
@@ -36,6 +37,7 @@ class Batch:
         self._model, self._search, self._places = first.model(), first.search, first.places
         self._traces, self._loop, self._mesh = first.traces, first.call.loop, first.mesh
         self._is_pinned, self._prepares = first.is_pinned, first.call.prepares
+        self._prompt_cache, self._starts_alone = first.prompt_cache, first.starts_alone
 
         # Every place is as wide as the widest example, so much shorter ones get another batch.
         cost = first.costs(first.waiting[0])
@@ -52,6 +54,7 @@ class Batch:
         if first.is_pinned:
             self._capacity = first.call.batch
         places = min(self._capacity, self._places.for_examples(_count(similar)))
+        places = 1 if self._starts_alone else places
         self._sizes = self._places.widen(_widest(similar), self._model.traits, places)
 
         self._state: Any = None
@@ -73,12 +76,10 @@ class Batch:
     def trace(self, queue: Collection[Job], with_loop: bool) -> State:
         """Traces what `admit` would run first, and returns the shapes of the state."""
         examples, _, group = self._opening(queue)
-        with self._mesh():
-            arguments = (self._model, self._search, self._request(examples, group), self._sizes)
-            state = programs.start.shapes(*arguments, traces=self._traces)
-            if with_loop:
-                controls = (np.zeros(group, bool), _pause(1, 1))
-                programs.run.shapes(*arguments[:2], state, *controls, traces=self._traces)
+        state = self._start(examples, group, only_shapes=True)
+        if with_loop:
+            controls = (np.zeros(group, bool), _pause(1, 1))
+            self._shapes(programs.run, self._model, self._search, state, *controls)
         return state
 
     def accepts(self, job: Job) -> bool:
@@ -172,7 +173,7 @@ class Batch:
 
     @property
     def _group(self) -> int:
-        return self._places.per_refill(len(self._seats))
+        return 1 if self._starts_alone else self._places.per_refill(len(self._seats))
 
     def _fitting(self, job: Job, most: int) -> np.ndarray:
         """Returns the first waiting rows of `job`, as far as they belong here."""
@@ -194,10 +195,12 @@ class Batch:
     def _opening(self, queue: Collection[Job]) -> tuple[Examples, int, int]:
         """Returns the first examples, how many places to have, and how many rows start together."""
         examples = self._waiting(queue, self._capacity + 1)
+        size = min(self._places.for_examples(_count(examples)), self._capacity)
+        if self._starts_alone:
+            return self._waiting(queue, 1), size, 1
         if _count(examples) > self._capacity and next(iter(queue)).can_refill:
             group = self._places.per_refill(self._capacity)
             return self._waiting(queue, group), self._capacity, group
-        size = min(self._places.for_examples(_count(examples)), self._capacity)
         return self._waiting(queue, size), size, size
 
     def _request(self, examples: Examples, group: int) -> Request:
@@ -218,9 +221,18 @@ class Batch:
             else jax.tree.map(lambda *x: array_module(*x).concatenate(x), *parts)
         )
 
-    def _start(self, examples: Examples, group: int) -> State:
-        request = self._request(examples, group)
-        return self._call(programs.start, self._model, self._search, request, self._sizes)
+    def _start(self, examples: Examples, group: int, only_shapes: bool = False) -> State:
+        call = self._shapes if only_shapes else self._call
+        model, request, sizes = self._model, self._request(examples, group), self._sizes
+        if self._prompt_cache is None or group > 1:
+            return call(programs.start, model, self._search, request, sizes)
+        form, ids = form_of(model, sizes.prompt), request.prompt.ids[0, : request.prompt.lengths[0]]
+        cache, shared = (None, 0) if only_shapes else self._prompt_cache.find(form, ids)
+        cache = call(programs.blank_cache, model, sizes) if cache is None else cache
+        filled = call(programs.resume, model, request.prompt, cache, np.int32([shared]))
+        if not only_shapes:
+            self._prompt_cache.keep(form, ids[: len(ids) - (filled.output is None)], filled.cache)
+        return call(programs.begin, model, self._search, request, sizes, filled)
 
     def _resize(self, size: int) -> None:
         self._change(programs.take, self._seats.resize(size))
@@ -302,6 +314,10 @@ class Batch:
     def _call(self, program: Compiled[Any], *args: Any) -> Any:
         with loop_mode(self._loop), self._mesh():
             return program(*args, traces=self._traces)
+
+    def _shapes(self, program: Compiled[Any], *args: Any) -> Any:
+        with self._mesh():
+            return program.shapes(*args, traces=self._traces)
 
 
 def _count(examples: Examples) -> int:

@@ -12,6 +12,7 @@ from jaxbeam.core.arrays import array_module, resize
 from jaxbeam.core.model import Model, Tokens
 from jaxbeam.core.result import Result, SearchTree
 from jaxbeam.engine.callback import TokenEvent
+from jaxbeam.engine.prompt_cache import PromptCache
 from jaxbeam.search.state import Request, Search, Sizes
 
 
@@ -32,6 +33,7 @@ class Call:
     callback: Callable[[TokenEvent], bool | None] | None = None
     return_tree: bool = False
     batch_size: int | None = None
+    prompt_cache: PromptCache | None = None
     loop: str = "lax"
     prepares: bool = False
 

@@ -1,6 +1,7 @@
 """A call while the scheduler has it: how its examples may be batched, and which still wait."""
 
 import dataclasses
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -16,12 +17,14 @@ from jaxbeam.engine import sizing
 from jaxbeam.engine.call import Call
 from jaxbeam.engine.isolation import InCallersRows, OneAtATime
 from jaxbeam.engine.outcome import Outcome
+from jaxbeam.engine.prompt_cache import PromptCache
 from jaxbeam.engine.sharding import is_local, on_automatic_mesh
 from jaxbeam.engine.tracing import ByIdentity, Traces, as_key
 from jaxbeam.processors.base import Processor
 from jaxbeam.search.state import Request, Search, Sizes
 
 _USUAL_OUTPUT = 128  # Keys that an example has besides its prompt's, for comparing their costs.
+_LARGE_SOURCE = 2**16  # With this many numbers, as in speech, one example keeps the encoder busy.
 
 
 class Job:
@@ -70,6 +73,21 @@ class Job:
         size = self.places.for_examples(self.call.batch)
         return not self.is_pinned and (self.needs_queue or self.places.fewer(size, False) > 0)
 
+    @property
+    def prompt_cache(self) -> PromptCache | None:
+        """The call's, where its model can use one."""
+        can_use = not self.is_exact and self.call.source is None and self.call.shortlist is None
+        cache = self.call.prompt_cache
+        return cache if cache is not None and can_use and self.model().traits.resumes else None
+
+    @property
+    def starts_alone(self) -> bool:
+        """Whether each example is started by itself, so that one program serves any number."""
+        source = self._request.source
+        size = 0 if isinstance(source, Tokens) else sum(math.prod(x.shape[1:]) for x in jax.tree.leaves(source))
+        is_large = size >= _LARGE_SOURCE and self.model().traits.paged
+        return not self.is_pinned and (is_large or self.prompt_cache is not None)
+
     def restart(self) -> None:
         """Makes every unfinished example wait for a place."""
         rows = np.flatnonzero(self.outcome.unfinished | self.is_pinned)
@@ -101,7 +119,7 @@ class Job:
         types = tuple((x.shape, x.dtype) for x in own)
         captures = self.traces.fingerprint()
         sizes = self.sizes(np.arange(self.call.batch)) if self.is_exact or captures else None
-        how = (sizes, captures, self.is_isolated, self.call.batch_size)
+        how = (sizes, captures, self.is_isolated, self.call.batch_size, self.prompt_cache)
         return structure, shared, layout, types, how, as_key(self.call.needed_ids())
 
     def costs(self, rows: Any) -> Any:

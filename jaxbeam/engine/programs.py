@@ -7,8 +7,8 @@ from jaxbeam.cache.tree import Cache
 from jaxbeam.core.model import Model
 from jaxbeam.core.result import Status
 from jaxbeam.engine.compilation import Compiled
-from jaxbeam.search import loop, step, trace_back
-from jaxbeam.search.state import Search, State
+from jaxbeam.search import loop, reading, step, trace_back
+from jaxbeam.search.state import Search, Sizes, State
 
 
 def run_loop(
@@ -24,12 +24,19 @@ def run_loop(
     return after, after.done, loop.is_full(after), (after.step - state.step).max()
 
 
+def _blank_cache(model: Model, sizes: Sizes) -> Cache:
+    return reading.new_cache(model, 1, None, sizes)
+
+
 def _halt(search: Search, state: State, examples: Array) -> State:
     return step.halt(search.join(state.settings), state, examples[:, None], Status.CALLBACK)
 
 
 # A program uses up the state that it is `donate`d, whose buffers become those of the new state.
 start = Compiled(loop.start)
+blank_cache = Compiled(_blank_cache)
+resume = Compiled(reading.resume_prompts)
+begin = Compiled(loop.begin)
 run = Compiled(run_loop, donate=(2,))
 grow = Compiled(loop.grow)
 take = Compiled(State.take)

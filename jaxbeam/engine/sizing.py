@@ -85,6 +85,8 @@ class Places:
         if not traits.paged:
             return sizes
         least_prompt = max(64, 1024 * self._fewest // _power_of_two(max(places, self._fewest)))
+        if traits.start_id is not None:  # The long input is the source.
+            least_prompt = 64
         is_start_token = sizes.prompt == 1 and traits.takes_source
         prompt = 1 if is_start_token else _power_of_two(max(sizes.prompt, least_prompt))
         source = sizes.source and _power_of_two(max(sizes.source, 128))

@@ -29,8 +29,15 @@ NO_PAUSE = 2**31 - 1
 
 
 def start(model: Model, search: Search, request: Request, sizes: Sizes) -> State:
-    """Reads each prompt once. Where that gives the next token's logits, takes the first step."""
+    """Reads each prompt once, and begins."""
     filled = reading.read_prompts(model, request.prompt, request.source, sizes, may_predict=True)
+    return begin(model, search, request, sizes, filled)
+
+
+def begin(
+    model: Model, search: Search, request: Request, sizes: Sizes, filled: reading.Prefilled
+) -> State:
+    """Returns the state after the prompts, and after a first step if they gave its logits."""
     state = first_state(model, search, request, sizes, filled)
     if filled.output is None:
         return state

@@ -1,6 +1,6 @@
 """Has a model read tokens: its prompts, in whichever way it can, and then one step at a time."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxbeam.cache.tree import Cache
 from jaxbeam.core.arrays import as_arrays, while_loop
 from jaxbeam.core.model import Model, Output, Tokens
+from jaxbeam.core.pytree import PyTree, static
 from jaxbeam.search.state import Sizes
 
 # A model that pads on the left has no way to give the logits of its last token alone. Those of up
@@ -16,7 +17,7 @@ from jaxbeam.search.state import Sizes
 _CHEAP_LOGITS = 64
 
 
-class Prefilled(NamedTuple):
+class Prefilled(PyTree):
     """A cache of B rows after its prompts.
 
     Attributes:
@@ -27,8 +28,15 @@ class Prefilled(NamedTuple):
 
     cache: Cache
     read: Array
-    in_lockstep: bool
+    in_lockstep: bool = static()
     output: Output | None = None
+
+
+def new_cache(model: Model, batch: int, source: Any, sizes: Sizes) -> Cache:
+    """Returns the model's cache before any token, with room for the prompts."""
+    length = sizes.prompt + sizes.output if model.traits.pads_left else sizes.length
+    value = as_arrays(model.init_cache(batch, length, source))
+    return Cache.of(value, model.cache_axes(value), batch).reserve(sizes.prompt)
 
 
 def read_prompts(
@@ -45,9 +53,7 @@ def read_prompts(
     Without `may_loop`, a model that has no prefill reads nothing.
     """
     batch, traits = len(prompt.ids), model.traits
-    length = sizes.prompt + sizes.output if traits.pads_left else sizes.length
-    value = as_arrays(model.init_cache(batch, length, source))
-    cache = Cache.of(value, model.cache_axes(value), batch).reserve(sizes.prompt)
+    cache = new_cache(model, batch, source, sizes)
     predicts = may_predict and traits.predicts
     if traits.pads_left:
         predicts &= sizes.prompt > 1 and prompt.ids.size <= _CHEAP_LOGITS
@@ -67,6 +73,13 @@ def read_prompts(
     shortest = prompt.lengths.min() - 1
     cache = _read_in_lockstep(model, prompt.ids, shortest, cache)
     return Prefilled(cache, jnp.broadcast_to(shortest, (batch,)), in_lockstep=True)
+
+
+def resume_prompts(model: Model, prompt: Tokens, cache: Cache, shared: Array) -> Prefilled:
+    """Does as `read_prompts`, in a cache that holds the first `shared` [B] tokens already."""
+    read = prompt.lengths if model.traits.predicts else prompt.lengths - 1
+    output, value = model.resume(Tokens(prompt.ids, read), cache.value, jnp.minimum(shared, read))
+    return Prefilled(cache.replace(value=as_arrays(value)), read, False, output)
 
 
 def extend(model: Model, tokens: Array, cache: Cache) -> tuple[Output, Cache]:
