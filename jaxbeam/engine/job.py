@@ -84,7 +84,11 @@ class Job:
     def starts_alone(self) -> bool:
         """Whether each example is started by itself, so that one program serves any number."""
         source = self._request.source
-        size = 0 if isinstance(source, Tokens) else sum(math.prod(x.shape[1:]) for x in jax.tree.leaves(source))
+        size = (
+            0
+            if isinstance(source, Tokens)
+            else sum(math.prod(x.shape[1:]) for x in jax.tree.leaves(source))
+        )
         is_large = size >= _LARGE_SOURCE and self.model().traits.paged
         return not self.is_pinned and (is_large or self.prompt_cache is not None)
 

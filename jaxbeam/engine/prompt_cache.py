@@ -51,7 +51,9 @@ class PromptCache:
     def keep(self, form: Hashable, ids: np.ndarray, cache: Cache) -> None:
         """Remembers a cache that holds `ids`, in place of those that hold only their start."""
         with self._lock:
-            others = [x for x in self._entries if x.form != form or _shared(x.ids, ids) < len(x.ids)]
+            others = [
+                x for x in self._entries if x.form != form or _shared(x.ids, ids) < len(x.ids)
+            ]
             entries = [_Entry(form, ids, cache), *others][: self._most]
             sizes = np.cumsum([sum(x.nbytes for x in jax.tree.leaves(y.cache)) for y in entries])
             self._entries = entries[: max(1, (sizes <= machine.memory_bytes() // 16).sum())]
