@@ -108,8 +108,7 @@ def inputs(arguments, name):
         job |= dict.fromkeys(("limit", "minimum"), workloads.CHAT_TOKENS)
         if arguments.random_weights:
             return job | {"prompts": workloads.random_prompts(1, 50)}
-        own = tokenizer(kind)
-        prompt = own.encode(own.chat(chosen, None), special_tokens=False)
+        prompt = tokenizer(kind).chat([{"role": "user", "content": chosen}], None, False, name)
         return job | {"prompts": [prompt], "texts": [chosen]}
     if arguments.random_weights or not arguments.sources:
         # Nothing would end such outputs, so all get the length of an average translation.
