@@ -8,15 +8,26 @@ from jaxbeam.processors.automaton import automaton
 from jaxbeam.processors.bans import no_repeat_ngram, suppress_sequences, suppress_tokens
 from jaxbeam.processors.base import Context, Processor, Tracker, regroupable
 from jaxbeam.processors.catalogue import Catalogue, choices
-from jaxbeam.processors.filters import min_p, top_k, top_p
+from jaxbeam.processors.endings import favour_ending, force_last_token
+from jaxbeam.processors.filters import (
+    epsilon_cutoff,
+    eta_cutoff,
+    min_p,
+    top_h,
+    top_k,
+    top_p,
+    typical_p,
+)
 from jaxbeam.processors.penalties import (
     frequency_penalty,
     logit_bias,
     presence_penalty,
+    renormalize,
     repetition_penalty,
     temperature,
 )
 from jaxbeam.processors.phrases import boost_phrases
+from jaxbeam.processors.sequences import sequence_bias
 
 __all__ = [
     "Bounds",
@@ -27,16 +38,24 @@ __all__ = [
     "automaton",
     "boost_phrases",
     "choices",
+    "epsilon_cutoff",
+    "eta_cutoff",
+    "favour_ending",
+    "force_last_token",
     "frequency_penalty",
     "logit_bias",
     "min_p",
     "no_repeat_ngram",
     "presence_penalty",
     "regroupable",
+    "renormalize",
     "repetition_penalty",
+    "sequence_bias",
     "suppress_sequences",
     "suppress_tokens",
     "temperature",
+    "top_h",
     "top_k",
     "top_p",
+    "typical_p",
 ]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -38,6 +39,14 @@ class _Temperature(Scalar):
         return scores / self.setting
 
 
+class _Renormalize(Regroupable):
+    may_ban = False
+
+    def __call__(self, scores: Array, context: Context) -> Array:
+        total = jax.nn.logsumexp(scores, -1, keepdims=True)
+        return scores - jnp.where(total == -jnp.inf, 0, total)
+
+
 class _HistoryPenalty(Scalar):
     include_prompt: bool = static()
 
@@ -46,9 +55,7 @@ class _Repetition(_HistoryPenalty):
     name = "repetition_penalty"
 
     def __call__(self, scores: Array, context: Context) -> Array:
-        seen = context.tokens(self.include_prompt)
-        old = gather(scores, seen)
-        return scatter(scores, seen, jnp.where(old < 0, old * self.setting, old / self.setting))
+        return penalized(scores, context.tokens(self.include_prompt), self.setting)
 
 
 class _Presence(_HistoryPenalty):
@@ -91,6 +98,20 @@ class _SparseBias(Regroupable):
     def __call__(self, scores: Array, context: Context) -> Array:
         ids, bias = (with_rows(x, 1)[:, None] for x in (self.ids, self.bias))
         return scatter(scores, ids, bias, "add")
+
+
+def penalized(scores: Array, ids: Array, factor: Array) -> Array:
+    """Lowers the scores at `ids` [B, K, M] by a `factor` above 1, whatever their sign."""
+    old = gather(scores, ids)
+    return scatter(scores, ids, jnp.where(old < 0, old * factor, old / factor))
+
+
+def renormalize() -> Processor:
+    """Returns a processor that turns scores back into log-probabilities.
+
+    It matters in beam search, where the processors before it change each beam's total.
+    """
+    return _Renormalize()
 
 
 def temperature(t: ArrayLike) -> Processor:
