@@ -42,12 +42,13 @@ def chat_turns():
 
     pipe, waits, seconds = jb.Pipeline.load(CHECKPOINTS["llama"]), [], []
     jax.monitoring.register_event_duration_secs_listener(listen)
-    history = ""
+    history = []
     for question in (QUESTION, *FOLLOW_UPS):
-        history += f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+        history.append({"role": "user", "content": question})
         waits.append(0)
         start = time.perf_counter()
-        history += pipe(history, max_new_tokens=CHAT_TOKENS)[0][0].text + "<|im_end|>\n"
+        answer = pipe(history, max_new_tokens=CHAT_TOKENS)[0][0].text
+        history.append({"role": "assistant", "content": answer})
         seconds.append(time.perf_counter() - start)
     return {"waits": waits, "seconds": seconds}
 

@@ -29,7 +29,7 @@ SECTIONS = {
     "axlearn.decoding.StopOnMaxLength axlearn.decoding.CompositeDecodingCondition "
     "axlearn.logit_modifiers.chain axlearn.logit_modifiers.scale_by "
     "axlearn.logit_modifiers.top_k_logits axlearn.logit_modifiers.top_p_logits",
-    "Text": "Pipeline text.pipeline.Hypothesis plot.search_tree plot.attention",
+    "Text": "Pipeline text.hypotheses.Hypothesis plot.search_tree plot.attention",
 }
 
 
@@ -99,7 +99,7 @@ def page():
         rows.append(f"| `{name}` | {setting.default or ''} | {setting.help}{values} |")
     parts += [
         "## Settings",
-        "Of `Pipeline`, config files and the command. The first five are fixed when loading.",
+        "Of `Pipeline`, config files and the command. Those above `strategy` are for `load`.",
         "\n".join(rows),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"

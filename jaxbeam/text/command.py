@@ -1,7 +1,5 @@
 """The `jaxbeam` command's arguments. JAX is imported only once they are read."""
 
-import os
-import pathlib
 import signal
 import sys
 import warnings
@@ -12,7 +10,8 @@ import click
 
 import jaxbeam
 from jaxbeam.core.display import visible
-from jaxbeam.text import settings
+from jaxbeam.text import layers, settings
+from jaxbeam.text.invocation import Invocation
 
 
 def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -32,7 +31,21 @@ def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-@click.command(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+class _Command(click.Command):
+    """Answers another decoder's flag with ours."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            if ours := settings.OTHER_NAMES.get(error.option_name.lstrip("-").replace("-", "_")):
+                error.possibilities = ["--" + ours.replace("_", "-")]
+            raise
+
+
+@click.command(
+    cls=_Command, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
 @click.argument("texts", nargs=-1)
 @click.option(
     "--input",
@@ -41,25 +54,37 @@ def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
     help="A UTF-8 file with one input per line.",
 )
 @click.option(
+    "--input-format",
+    type=click.Choice(["text", "jsonl"]),
+    help=(
+        'With jsonl, each input is an object: "text" or "messages", settings of its own, and '
+        'perhaps "candidates" to rank. [default: jsonl for a .jsonl file, otherwise text]'
+    ),
+)
+@click.option(
     "--config",
     type=click.Path(exists=True, dir_okay=False),
     help="A TOML file of settings, which flags override.",
 )
 @click.option(
-    "--jsonl",
-    is_flag=True,
+    "--format",
+    "output_format",
+    type=click.Choice(["text", "jsonl", "srt", "vtt"]),
     help=(
-        "Write each input's hypotheses and scores as a line of JSON. Implied by "
-        "--num-decodes above 1."
+        "jsonl writes each input's hypotheses and scores; srt and vtt are subtitles, for speech. "
+        "[default: text, or jsonl for --num-decodes above 1]"
     ),
 )
+@click.option("--jsonl", is_flag=True, help="Short for --format jsonl.")
 @click.option("--stream", is_flag=True, help="Write text as soon as it is certain.")
 @_with_settings
 @click.version_option(jaxbeam.__version__, prog_name="jaxbeam")
 def command(
     texts: tuple[str, ...],
     path: str | None,
+    input_format: str | None,
     config: str | None,
+    output_format: str | None,
     jsonl: bool,
     stream: bool,
     **flags: Any,
@@ -72,24 +97,27 @@ def command(
     if not texts and not path and sys.stdin.isatty():
         raise click.UsageError("Give TEXTS, --input FILE, or --input - to type lines.")
     overrides = {name: value for name, value in flags.items() if value not in (None, ())}
-    values = settings.resolve(
-        settings.read_config(config) if config else {}, settings.checked(overrides)
+    values = layers.resolve(layers.read_config(config) if config else {}, layers.checked(overrides))
+    if jsonl and output_format not in (None, "jsonl"):
+        raise click.UsageError(f"--jsonl cannot go with --format {output_format}.")
+    is_list = jsonl or (values["num_decodes"] or 1) > 1
+    invocation = Invocation(
+        texts,
+        path,
+        input_format or ("jsonl" if (path or "").lower().endswith(".jsonl") else "text"),
+        output_format or ("jsonl" if is_list else "text"),
+        stream,
     )
-    jsonl = jsonl or (values["num_decodes"] or 1) > 1
-    if jsonl and stream:
+    if stream and invocation.format == "jsonl":
         raise click.UsageError(
             "--stream writes the best text alone, and cannot go with JSON or --num-decodes."
         )
 
-    import jax
+    from jaxbeam.text import compile_cache, job
 
-    from jaxbeam.text import job
-
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        home = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        jax.config.update("jax_compilation_cache_dir", str(home / "jaxbeam"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    job.Job(jaxbeam.Pipeline.load(config=config, **overrides), jsonl, stream).run(texts, path)
+    compile_cache.keep_programs()
+    pipeline = jaxbeam.Pipeline.load(config=config, **overrides)
+    sys.exit(job.Job(pipeline, invocation).run())
 
 
 def main() -> None:

@@ -1,87 +1,144 @@
-"""The command's work: output line i belongs to input line i."""
+"""The command's work on text: output line i belongs to input line i."""
 
+import dataclasses
 import math
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import tqdm
 
 from jaxbeam.core import display
 from jaxbeam.core.result import Status
-from jaxbeam.text import lines
-from jaxbeam.text.pipeline import Hypotheses, Pipeline
+from jaxbeam.text import decoding, lines, prompts, scoring
+from jaxbeam.text.hypotheses import Hypotheses
+from jaxbeam.text.invocation import Invocation
+from jaxbeam.text.pipeline import Pipeline
 
-_SURELY_SHORT = 100  # Characters. Such lines are checked only when their turn comes.
+_PROBLEMS = {
+    Status.LENGTH: "was cut at the length limit",
+    Status.NAN: "is incomplete: the model gave NaN",
+    Status.DEAD_END: "is incomplete: the settings banned every next token",
+}
+
+
+@dataclasses.dataclass
+class _Line:
+    """A line on its way. It has a request to decode or candidates to rank, unless blank or bad."""
+
+    number: int
+    label: dict[str, Any] = dataclasses.field(default_factory=dict)
+    request: prompts.Request | None = None
+    candidates: list[scoring.Candidate] | None = None
+    error: str | None = None
+    hypotheses: Hypotheses = dataclasses.field(default_factory=Hypotheses)
 
 
 class Job:
     """Decodes inputs and writes them to standard output as it goes."""
 
-    def __init__(self, pipeline: Pipeline, jsonl: bool, stream: bool) -> None:
-        self._pipeline, self._values = pipeline, pipeline.settings()
-        self._jsonl, self._stream = jsonl, stream
+    def __init__(self, pipeline: Pipeline, invocation: Invocation) -> None:
+        if invocation.format not in ("text", "jsonl"):
+            raise ValueError(
+                f"--format {invocation.format} is for speech, and this model reads text."
+            )
+        self._pipeline, self._parts, self._invocation = pipeline, pipeline.parts, invocation
+        self._values = pipeline.settings()
+        self._has_failed = False
 
-    def run(self, texts: Sequence[str], path: str | None) -> None:
-        """Decodes `texts`, or else the lines of `path` or of standard input."""
+    def run(self) -> int:
+        """Decodes the arguments, or the lines of a file or of standard input.
+
+        Returns:
+            The exit status: 1 if a line was refused, and otherwise 0.
+        """
+        texts, path = self._invocation.texts, self._invocation.path
+        if self._invocation.input_format == "text":  # No line can mend a fault in the settings.
+            prompts.request(self._parts, "a", self._values, 0, "Even a line of one letter")
         if texts:
-            return self._decode(list(self._encode(enumerate(texts, 1))), len(texts))
+            return self._decode(enumerate(texts, 1), len(texts))
         total = None
         if path and path != "-" and os.path.isfile(path):
-            # A fault in a file is reported at once, and not after hours of decoding.
             with open(path, "rb") as file:
-                total = 0
-                for total, line in lines.read(file):
-                    if len(line) > _SURELY_SHORT:
-                        self._prompt(total, line)
+                total = lines.count(file)
         # Never closed: the reading thread may be waiting on it when the command ends.
         source = open(os.dup(0) if path in (None, "-") else path, "rb")  # noqa: SIM115
-        self._decode(self._encode(lines.read(source)), total)
+        return self._decode(lines.read(source), total)
 
-    def _prompt(self, number: int, line: str) -> list[int]:
-        return self._pipeline.encode(line, self._values, f"Line {number}") if line.strip() else []
-
-    def _encode(self, numbered: Iterable[tuple[int, str]]) -> Iterator[tuple[int, list[int]]]:
-        return ((number, self._prompt(number, line)) for number, line in numbered)
-
-    def _decode(self, inputs: Iterable[tuple[int, list[int]]], total: int | None) -> None:
+    def _decode(self, numbered: Iterable[tuple[int, str | ValueError]], total: int | None) -> int:
         # On a terminal, the output itself shows the progress.
         quiet = not (sys.stderr and sys.stderr.isatty()) or sys.stdout.isatty()
         with tqdm.tqdm(total=total, unit=" lines", disable=quiet) as progress:
-            for batch in lines.batches(inputs):
-                for number, hypotheses in (
-                    self._streamed(batch) if self._stream else self._at_once(batch)
+            for batch in lines.batches(numbered):
+                read = [self._read(number, content) for number, content in batch]
+                for line in (
+                    self._streamed(read) if self._invocation.stream else self._at_once(read)
                 ):
-                    print(self._format(hypotheses), flush=True)
-                    if hypotheses is not None and (problem := self._problem(hypotheses)):
-                        progress.write(f"jaxbeam: line {number} {problem}", file=sys.stderr)
+                    print(self._format(line), flush=True)
+                    if problem := line.error or _problem(line):
+                        progress.write(f"jaxbeam: {display.visible(problem)}", file=sys.stderr)
+                    self._has_failed |= line.error is not None
                     progress.update()
+        return int(self._has_failed)
 
-    def _at_once(
-        self, batch: list[tuple[int, list[int]]]
-    ) -> Iterator[tuple[int, Hypotheses | None]]:
-        prompts = {number: prompt for number, prompt in batch if prompt}
-        seeds = [number - 1 for number in prompts]
-        outputs = (
-            self._pipeline.generate(list(prompts.values()), seeds, self._values) if prompts else []
-        )
-        by_number = dict(zip(prompts, outputs, strict=True))
-        return ((number, by_number.get(number)) for number, _ in batch)
+    def _read(self, number: int, content: str | ValueError) -> _Line:
+        line, name = _Line(number), f"Line {number}"
+        try:
+            if isinstance(content, ValueError):
+                raise content
+            if self._invocation.input_format == "jsonl" and content.strip():
+                self._read_record(line, lines.record(content), name)
+            elif content.strip():
+                line.request = prompts.request(self._parts, content, self._values, number - 1, name)
+        except (ValueError, TypeError) as error:
+            line.request = line.candidates = None
+            line.error = str(error) if name in str(error) else f"{name}: {error}"
+        return line
 
-    def _streamed(
-        self, batch: list[tuple[int, list[int]]]
-    ) -> Iterator[tuple[int, Hypotheses | None]]:
-        for number, prompt in batch:
-            hypotheses = None
-            pieces = self._pipeline.pieces(prompt, number - 1, self._values) if prompt else ()
-            for piece, final in pieces:
+    def _read_record(self, line: _Line, fields: dict[str, Any], name: str) -> None:
+        line.label = {"id": fields.pop("id")} if "id" in fields else {}
+        given, candidates, own = lines.split(fields)
+        values = self._pipeline.layered(own) if own else self._values
+        if candidates is not None:
+            line.candidates = scoring.read(self._parts, given, candidates, values, name)
+            return
+        number = 0 if "seed" in own else line.number - 1
+        line.request = prompts.request(self._parts, given, values, number, name)
+        if own and line.request.prompts:  # Bad settings are refused before they can stop others.
+            plan = decoding.plan(self._parts, line.request.prompts[:1])
+            plan.call().check(self._parts.vocab_size)
+
+    def _at_once(self, batch: list[_Line]) -> Iterator[_Line]:
+        requests = [line.request for line in batch if line.request]
+        outputs = iter(decoding.decode(self._parts, requests))
+        lists = [line.candidates for line in batch if line.candidates]
+        scored = iter(scoring.scored(self._parts, lists, self._values["batch_size"]))
+        for line in batch:
+            if line.request:
+                line.hypotheses = next(outputs)
+            elif line.candidates:
+                line.hypotheses = Hypotheses(sorted(next(scored), key=lambda x: -x.score))
+            yield line
+
+    def _streamed(self, batch: list[_Line]) -> Iterator[_Line]:
+        for line in batch:
+            if line.request is None:
+                yield from self._at_once([line])
+                continue
+            for piece, final in decoding.stream(self._parts, line.request):
                 print(display.visible(piece), end="", flush=True)
-                hypotheses = final
-            yield number, hypotheses
+                line.hypotheses = final or Hypotheses()
+            yield line
 
-    def _format(self, hypotheses: Hypotheses | None) -> str:
-        if not self._jsonl:
-            return display.visible(hypotheses[0].text) if hypotheses and not self._stream else ""
+    def _format(self, line: _Line) -> str:
+        if self._invocation.format == "text":
+            is_written = self._invocation.stream and line.request
+            return (
+                ""
+                if is_written or not line.hypotheses
+                else display.visible(line.hypotheses[0].text)
+            )
         listed = [
             {
                 "text": x.text,
@@ -89,17 +146,22 @@ class Job:
                 "status": x.status.name.lower(),
                 "tokens": x.tokens,
             }
-            for x in hypotheses or ()
+            for x in line.hypotheses
         ]
-        return display.json_line({"hypotheses": listed})
+        error = {} if line.error is None else {"error": line.error}
+        return display.json_line(line.label | {"hypotheses": listed} | error)
 
-    def _problem(self, hypotheses: Hypotheses) -> str | None:
-        if not hypotheses:
-            return "has no output that meets the constraints."
-        return {
-            Status.LENGTH: (
-                f"was cut at the length limit, --max-new-tokens {self._values['max_new_tokens']}."
-            ),
-            Status.NAN: "is incomplete: the model gave NaN.",
-            Status.DEAD_END: "is incomplete: the settings banned every next token.",
-        }.get(hypotheses[0].status)
+
+def _problem(line: _Line) -> str | None:
+    if line.request is None:
+        return None
+    if not line.hypotheses:
+        return f"line {line.number} has no output that meets the constraints."
+    best = line.hypotheses[0]
+    if best.status not in _PROBLEMS:
+        return None
+    limit = line.request.values["max_new_tokens"] or (
+        len(best.tokens) if len(line.request.prompts) == 1 else None
+    )
+    flag = f", --max-new-tokens {limit}" if best.status == Status.LENGTH and limit else ""
+    return f"line {line.number} {_PROBLEMS[best.status]}{flag}."

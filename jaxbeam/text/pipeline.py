@@ -1,68 +1,33 @@
 """`Pipeline`: from texts to ranked texts."""
 
-import dataclasses
 import os
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, Unpack
 
-import jax
+from jaxbeam.core.result import Result
+from jaxbeam.text import decoding, parts, prompts, scoring
+from jaxbeam.text.hypotheses import Hypotheses, Outputs
+from jaxbeam.text.hypotheses import Hypothesis as Hypothesis
+from jaxbeam.text.keywords import Keywords, LoadKeywords
+from jaxbeam.text.layers import Values
+from jaxbeam.text.parts import Parts
+from jaxbeam.text.prompts import Input, Prompt, Request
 
-from jaxbeam import models
-from jaxbeam.adapters.ensemble import ensemble
-from jaxbeam.api.running import SearchFunction
-from jaxbeam.core import display
-from jaxbeam.core.model import Model
-from jaxbeam.core.result import Result, Status
-from jaxbeam.models.checkpoint import Checkpoint
-from jaxbeam.text import keywords, settings
-from jaxbeam.text.tokenizer import Tokenizer
-
-
-@dataclasses.dataclass(frozen=True)
-class Hypothesis:
-    """One output. `text` has no special tokens, and for a language model leaves out the prompt."""
-
-    text: str
-    tokens: list[int]
-    score: float
-    status: Status
-
-
-class Hypotheses(display.Printable, list[Hypothesis]):
-    """One input's hypotheses, best first: a list that prints as a table."""
-
-    def rows(self) -> list[dict[str, Any]]:
-        return [
-            {"score": f"{x.score:.4f}", "status": x.status.name.lower(), "text": x.text}
-            for x in self
-        ]
-
-
-class Outputs(display.Printable, list[Hypotheses]):
-    """Each input's hypotheses: a list that prints as a table."""
-
-    def rows(self) -> list[dict[str, Any]]:
-        return [{"input": index, **row} for index, own in enumerate(self) for row in own.rows()]
+Inputs = Input | Iterable[Input]
+Each = Sequence[Keywords | Mapping[str, Any] | None] | None
 
 
 class Pipeline:
     """A model with its tokenizer and settings.
 
-    A call, `search` and `stream` take settings as keywords. They override those given to `load`,
-    which override the config file, then the checkpoint's generation_config.json. Keywords of the
-    searches, such as `processors` or a `rule` object, are passed on.
+    An input is a string, or a chat: a list of messages such as `{"role": "user", "content": "Hi"}`.
+    Every method takes settings as keywords. They override those given to `load`, which override the
+    config file, then the checkpoint's generation config. Keywords of the searches, such as
+    `processors` or a `rule` object, are passed on.
     """
 
-    def __init__(
-        self,
-        model: Model,
-        tokenizer: Tokenizer,
-        layers: Sequence[dict[str, Any]],
-        max_source_length: int | None,
-    ) -> None:
-        self.model, self.tokenizer = model, tokenizer
-        self._layers, self._max_source_length = layers, max_source_length
+    def __init__(self, loaded: Parts) -> None:
+        self.parts, self.model, self.tokenizer = loaded, loaded.model, loaded.tokenizer
 
     @classmethod
     def load(
@@ -71,162 +36,141 @@ class Pipeline:
         dtype: str | None = None,
         *,
         config: str | os.PathLike[str] | None = None,
-        **overrides: Any,
+        **overrides: Unpack[LoadKeywords],
     ) -> Self:
         """Returns the pipeline of a checkpoint, by hub name or folder. `config` is a TOML file."""
-        layers = [
-            {} if config is None else settings.read_config(config),
-            _checked({"model": model, "dtype": dtype, **overrides}),
-        ]
-        values = settings.resolve(*layers)
-        keywords.check_size(values)
-        checkpoint = Checkpoint(values["model"])
-        own, ignored = settings.from_generation_config(
-            checkpoint.json("generation_config.json", required=False)
-        )
-        if ignored:
-            warnings.warn(f"Ignoring {', '.join(ignored)} in generation_config.json.", stacklevel=2)
+        loaded = parts.load(config, {"model": model, "dtype": dtype, **overrides})
+        _refuse_speech(loaded.settings())
+        return cls(loaded)
 
-        def load(source: Checkpoint) -> Model:
-            return models.load(source, values["dtype"], bake_weights=values["bake_weights"])
+    def __call__(
+        self, texts: Inputs, *, each: Each = None, **overrides: Unpack[Keywords]
+    ) -> Outputs:
+        """Returns the hypotheses of each input, best first. A lone string or chat counts as one.
 
-        loaded, tokenizer = load(checkpoint), Tokenizer(checkpoint)
-        if values["fuse"] is not None:
-            other = Checkpoint(values["fuse"])
-            if Tokenizer(other).vocabulary != tokenizer.vocabulary:
-                raise ValueError(
-                    f"fuse needs a checkpoint with the same vocabulary, and {other.name!r} "
-                    "has another."
-                )
-            loaded = ensemble(
-                [loaded, load(other)], [1 - values["fuse_weight"], values["fuse_weight"]]
-            )
-        return cls(
-            loaded,
-            tokenizer,
-            [own, *layers],
-            checkpoint.json("config.json").get("n_positions", 512),
-        )
+        `each` holds a dict of settings for each input, which override all others.
+        """
+        return Outputs(decoding.decode(self.parts, self._requests(texts, each, overrides)))
 
-    def __call__(self, texts: str | Iterable[str], **overrides: Any) -> Outputs:
-        """Returns the hypotheses of each text, in order. A lone string counts as one text."""
-        values = self.settings(**overrides)
-        prompts = self._encode_all(texts, values)
-        return Outputs(self.generate(prompts, range(len(prompts)), values) if prompts else [])
-
-    def search(self, texts: str | Iterable[str], **overrides: Any) -> Result:
-        """Returns the `Result`, with token scores, attention and, if asked for, the tree."""
-        values = self.settings(**overrides)
-        prompts = self._encode_all(texts, values)
-        search, options = self._keywords(range(len(prompts)), values)
-        return search(self.model, prompts, **options)
-
-    def stream(self, text: str, **overrides: Any) -> Iterator[str]:
+    def stream(self, text: Input, **overrides: Unpack[Keywords]) -> Iterator[str]:
         """Yields the best hypothesis's text in pieces, each final and made of whole characters."""
-        values = self.settings(**overrides)
-        return (piece for piece, _ in self.pieces(self.encode(text, values), 0, values) if piece)
+        request = prompts.request(self.parts, text, self.settings(**overrides), 0, "The text")
+        return (piece for piece, _ in decoding.stream(self.parts, request) if piece)
 
-    def prepare(self, texts: str | Iterable[str], **overrides: Any) -> None:
+    def score(
+        self,
+        texts: Inputs,
+        candidates: Sequence[Sequence[str]],
+        *,
+        each: Each = None,
+        **overrides: Unpack[Keywords],
+    ) -> Outputs:
+        """Returns each input's candidates in the order given, scored by total log-probability.
+
+        `candidates` holds a list of strings for each input, or is that list for a lone input.
+        """
+        listed = _listed(texts)
+        if _is_lone(texts) and all(isinstance(text, str) for text in candidates):
+            candidates = [candidates]  # type: ignore[list-item]
+        if len(candidates) != len(listed):
+            raise ValueError(
+                f"candidates needs a list for each of {len(listed)} texts; got {len(candidates)}."
+            )
+        own = self._own_settings(len(listed), each, overrides)
+        lists = [
+            scoring.read(self.parts, text, candidates[index], own[index], f"texts[{index}]")
+            for index, text in enumerate(listed)
+        ]
+        return Outputs(scoring.scored(self.parts, lists, self.settings(**overrides)["batch_size"]))
+
+    def search(self, texts: Inputs, **overrides: Unpack[Keywords]) -> Result:
+        """Returns the `Result`, with token scores, attention and, if asked for, the tree."""
+        requests = self._requests(texts, None, {"return_extras": True, **overrides})
+        for index, request in enumerate(requests):
+            if not request.prompts:
+                raise ValueError(f"texts[{index}] is empty.")
+            if len(request.prompts) > 1:
+                raise ValueError(
+                    f"texts[{index}] has several sentences, and a Result has one row for each "
+                    "text. Give them apart, or turn split_sentences off."
+                )
+        rows = [request.prompts[0] for request in requests]
+        if len({row.continues for row in rows}) != 1:
+            raise ValueError("search needs one or more inputs, all to continue or all to answer.")
+        return decoding.plan(self.parts, rows).run()
+
+    def prepare(self, texts: Inputs, *, each: Each = None, **overrides: Unpack[Keywords]) -> None:
         """Compiles all that calls like this one will need, baked weights too. Returns None."""
-        values = self.settings(**overrides)
-        prompts = self._encode_all(texts, values)
-        search, options = self._keywords(range(len(prompts)), {"return_extras": False} | values)
-        if prompts:
-            search.prepare(self.model, prompts, **options)
+        decoding.decode(self.parts, self._requests(texts, each, overrides), prepares=True)
 
-    def settings(self, **overrides: Any) -> dict[str, Any]:
+    def settings(self, **overrides: Unpack[Keywords]) -> Values:
         """Returns every setting, as a call with these keywords would have it."""
-        if fixed := sorted(overrides.keys() & settings.LOADING.keys()):
-            raise TypeError(f"Give {', '.join(fixed)} to Pipeline.load, not to a call.")
-        return settings.resolve(*self._layers, _checked(overrides))
+        return self.layered(overrides)
 
     def encode(
-        self, text: str, values: dict[str, Any] | None = None, name: str = "The text"
+        self, text: Input, values: Values | None = None, name: str = "The text"
     ) -> list[int]:
         """Returns the prompt for `text` under the settings `values`, or refuses it by `name`."""
-        values = self.settings() if values is None else values
-        if not isinstance(text, str):
-            raise TypeError(f"{name} must be a string, got {type(text).__name__}.")
-        if not (text := values["task_prefix"] + text):
-            raise ValueError(f"{name} is empty.")
-        if values["system"] is not None and not values["chat"]:
-            raise ValueError("system is a chat's first message: turn chat on.")
-        if values["chat"]:
-            text = self.tokenizer.chat(text, values["system"])
-        ids = self.tokenizer.encode(text, special_tokens=not values["chat"])
-
-        context, new = self.model.traits.max_length, values["max_new_tokens"]
-        if self.model.traits.start_id is None and context is not None and len(ids) + new > context:
-            raise ValueError(
-                f"{name} has {len(ids)} tokens, which with max_new_tokens={new} is more than the "
-                f"model's context of {context}. Shorten it or lower max_new_tokens."
-            )
-        most = values["max_input_tokens"] or (
-            None if self.model.traits.start_id is None else self._max_source_length
-        )
-        if most is not None and len(ids) > most:
-            raise ValueError(
-                f"{name} has {len(ids)} tokens, more than the limit of {most}. Split it, or "
-                "raise max_input_tokens."
-            )
-        return ids
+        return prompts.encode(self.parts, text, self.settings() if values is None else values, name)
 
     def generate(
-        self, prompts: list[list[int]], numbers: Sequence[int], values: dict[str, Any]
+        self, prompts: list[list[int]], numbers: Sequence[int], values: Values
     ) -> list[Hypotheses]:
         """Returns the hypotheses of encoded prompts. Their `numbers` seed their samples."""
-        search, options = self._keywords(numbers, {"return_extras": False} | values)
-        return self._read(search(self.model, prompts, **options), values)
+        rows = [self._row(*pair, values) for pair in zip(prompts, numbers, strict=True)]
+        return decoding.decode_rows(self.parts, rows)
 
     def pieces(
-        self, prompt: list[int], number: int, values: dict[str, Any]
+        self, prompt: list[int], number: int, values: Values
     ) -> Iterator[tuple[str, Hypotheses | None]]:
         """Yields an encoded prompt's output piece by piece and, with the last, the hypotheses."""
-        tokens, sent = [], 0
-        search, options = self._keywords([number], values | {"return_extras": False})
-        for update in search.stream(self.model, [prompt], **options):
-            tokens += update.tokens[0]
-            text = self._text(tokens, values)
-            # Part of a character decodes as U+FFFD, until the rest of it comes.
-            whole = text if update.result else text.rstrip("\ufffd")
-            yield whole[sent:], self._read(update.result, values)[0] if update.result else None
-            sent = max(sent, len(whole))
+        return decoding.plan(self.parts, [self._row(prompt, number, values)]).stream()
 
-    def _encode_all(self, texts: str | Iterable[str], values: dict[str, Any]) -> list[list[int]]:
-        listed = [texts] if isinstance(texts, str) else texts
-        return [self.encode(text, values, f"texts[{index}]") for index, text in enumerate(listed)]
+    def layered(self, *overrides: Mapping[str, Any]) -> Values:
+        values = self.parts.settings(*overrides)
+        _refuse_speech(values)
+        return values
 
-    def _keywords(
-        self, numbers: Sequence[int], values: dict[str, Any]
-    ) -> tuple[SearchFunction[...], dict[str, Any]]:
-        return keywords.build(values, self.tokenizer, self._continues(values), numbers)
+    def _row(self, ids: list[int], number: int, values: Values) -> Prompt:
+        return Prompt(ids, values, number, prompts.continues(self.parts, "", values))
 
-    def _continues(self, values: dict[str, Any]) -> bool:
-        return self.model.traits.start_id is None and not values["chat"]
+    def _own_settings(self, count: int, each: Any, overrides: Mapping[str, Any]) -> list[Values]:
+        shared = self.layered(overrides)
+        if each is None:
+            return [shared] * count
+        if not isinstance(each, list | tuple) or len(each) != count:
+            raise ValueError(f"each must be a list with a dict for each of the {count} texts.")
+        own = []
+        for index, layer in enumerate(each):
+            try:
+                if not isinstance(layer, Mapping | None):
+                    raise TypeError(f"It must be a dict of settings, got {layer!r}.")
+                own.append(self.layered(overrides, layer) if layer else shared)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"each[{index}]: {error}") from None
+        return own
 
-    def _text(self, tokens: list[int], values: dict[str, Any]) -> str:
-        text = self.tokenizer.decode(tokens, continuing=self._continues(values))
-        # A choice comes back as it was given, without the space that joined it to the prompt.
-        was_joined = any(choice.startswith(text[1:]) for choice in values["choices"] or ())
-        return text.removeprefix(" ") if was_joined else text
-
-    def _read(self, result: Result, values: dict[str, Any]) -> list[Hypotheses]:
-        scores, status = jax.device_get((result.scores, result.status))
+    def _requests(self, texts: Inputs, each: Each, overrides: Mapping[str, Any]) -> list[Request]:
+        listed = _listed(texts)
+        own = self._own_settings(len(listed), each, overrides)
+        # An input with a seed of its own gets the samples that it would get alone.
+        numbers = [0 if each and "seed" in (each[i] or ()) else i for i in range(len(listed))]
         return [
-            Hypotheses(
-                Hypothesis(self._text(ids, values), ids, float(score), Status(why))
-                for ids, score, why in zip(outputs, scores[b][found], status[b][found], strict=True)
-            )
-            for b, (outputs, found) in enumerate(
-                zip(result.to_lists(), status != Status.EMPTY, strict=True)
-            )
+            prompts.request(self.parts, text, own[index], numbers[index], f"texts[{index}]")
+            for index, text in enumerate(listed)
         ]
 
 
-def _checked(overrides: dict[str, Any]) -> dict[str, Any]:
-    objects = [
-        name
-        for name in ("rule", "brevity_penalty")
-        if not isinstance(overrides.get(name), str | float | int | None)
-    ]
-    return settings.checked(overrides, also=[*keywords.NATIVE, *objects])
+def _is_lone(texts: Any) -> bool:
+    is_chat = isinstance(texts, list | tuple) and len(texts) > 0 and isinstance(texts[0], Mapping)
+    return is_chat or isinstance(texts, str | Mapping) or not isinstance(texts, Iterable)
+
+
+def _listed(texts: Any) -> list[Input]:
+    return [texts] if _is_lone(texts) else list(texts)
+
+
+def _refuse_speech(values: Values) -> None:
+    for name in ("task", "timestamps"):
+        if values[name]:
+            raise ValueError(f"{name} is for speech, and this model reads text.")

@@ -70,13 +70,13 @@ def test_json_lines_and_streaming_escape_control_characters(run_here):
     ]
 
 
-def test_a_long_line_is_named_at_once_in_a_file_and_loses_nothing_in_a_pipe(command, tmp_path):
-    content = b"x\n" + b"y" * 600
-    (tmp_path / "in.txt").write_bytes(content)
-    for arguments, stdin, written in [(["--input", tmp_path / "in.txt"], b"", 0), ([], content, 1)]:
-        status, output, errors = run(*command, *arguments, stdin=stdin)
-        assert (status, len(output)) == (1, written)
-        assert "Line 2 has 600 tokens" in errors
+def test_bad_lines_in_a_pipe_are_reported_and_the_rest_are_decoded(command):
+    status, output, errors = run(*command, stdin=b"x\n" + b"y" * 600 + b"\n\xe9\nx")
+    assert (status, output[1:]) == (1, ["", "", output[0]])
+    assert output[0]
+    assert "Line 2 has 600 tokens" in errors
+    assert "Line 3 is not UTF-8" in errors
+    assert all(line.startswith("jaxbeam: ") for line in errors.splitlines())
 
 
 @pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
@@ -120,13 +120,12 @@ def test_help_version_and_config_errors_need_no_jax(tmp_path):
         ("a".encode("utf-16"), "Line 1 is not UTF-8"),
         ("a".encode("utf-16-le"), "Line 1 is not UTF-8"),
         (b"a\rb\r", "Line 1 holds a lone carriage return"),
-        (b"a" * 2**21, "Line 1 is longer"),
     ],
-    ids=range(5),
+    ids=range(4),
 )
 def test_files_that_cannot_be_read_are_named(content, message):
     with pytest.raises(ValueError, match=message):
-        list(lines.read(io.BytesIO(content)))
+        lines.count(io.BytesIO(content))
 
 
 def test_a_long_input_is_read_only_a_little_ahead():

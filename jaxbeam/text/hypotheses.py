@@ -1,0 +1,34 @@
+"""What a pipeline returns."""
+
+import dataclasses
+from typing import Any
+
+from jaxbeam.core import display
+from jaxbeam.core.result import Status
+
+
+@dataclasses.dataclass(frozen=True)
+class Hypothesis:
+    """One output. `text` leaves out a prompt and, unless `special_tokens` is on, control tokens."""
+
+    text: str
+    tokens: list[int]
+    score: float
+    status: Status
+
+
+class Hypotheses(display.Printable, list[Hypothesis]):
+    """One input's hypotheses: a list that prints as a table."""
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [
+            {"score": f"{x.score:.4f}", "status": x.status.name.lower(), "text": x.text}
+            for x in self
+        ]
+
+
+class Outputs(display.Printable, list[Hypotheses]):
+    """Each input's hypotheses: a list that prints as a table."""
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [{"input": index, **row} for index, own in enumerate(self) for row in own.rows()]
