@@ -1,10 +1,12 @@
 """Records transformers' outputs in data/checkpoints.json. Run it where transformers is installed:
 
-python -m tests.record
+python -m tests.record [NAME ...]
 """
 
+import functools
 import json
 import pathlib
+import sys
 import tempfile
 
 import torch
@@ -35,55 +37,87 @@ REAL = {
     "google/flan-t5-small": TRANSLATIONS,
     "distilbert/distilgpt2": OPENINGS,
     "HuggingFaceTB/SmolLM2-135M-Instruct": OPENINGS,
+    "facebook/bart-large-cnn": [TRANSLATIONS[3].removeprefix("summarize: "), OPENINGS[2]],
 }
+WHISPER_PROMPTS = [[50258, 50259, 50359, 50363], [50258]]
 
 
-def generate(source, prompts, limit):
-    seq2seq = transformers.AutoConfig.from_pretrained(source).is_encoder_decoder
-    kind = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
-    model = kind.from_pretrained(source, dtype=torch.float32)
-    eos, recorded = (
-        model.config.eos_token_id,
-        {"prompts": prompts, "limit": limit, "beams": [], "scores": [], "greedy": []},
-    )
-    for prompt in prompts:
-        ids = torch.tensor([prompt])
-        common = {
-            "attention_mask": torch.ones_like(ids),
-            "max_new_tokens": limit,
-            "return_dict_in_generate": True,
-        }
-        beams = model.generate(
-            ids, num_beams=4, num_return_sequences=4, output_scores=True, **common
+def load(source):
+    """Returns the model without its generation config, which only the text layer applies."""
+    config = transformers.AutoConfig.from_pretrained(source)
+    kind = transformers.AutoModelForCausalLM
+    if config.is_encoder_decoder:
+        is_speech = config.model_type == "whisper"
+        kind = (
+            transformers.AutoModelForSpeechSeq2Seq
+            if is_speech
+            else transformers.AutoModelForSeq2SeqLM
         )
-        rows = [
-            row[1 if seq2seq else len(prompt) :]
-            for row in (
-                *beams.sequences.tolist(),
-                *model.generate(ids, **common).sequences.tolist(),
+    model, report = kind.from_pretrained(source, dtype=torch.float32, output_loading_info=True)
+    # A tensor that is missing would be random, and one that is unexpected would be ignored.
+    strays = {*report["missing_keys"], *report["unexpected_keys"]}
+    assert all("vision_tower" in x or "projector" in x or "attn.bias" in x for x in strays), strays
+    ids = ("eos_token_id", "pad_token_id", "decoder_start_token_id")
+    model.generation_config = transformers.GenerationConfig(
+        **{name: getattr(model.generation_config, name) for name in ids}
+    )
+    return model
+
+
+def record(source, prompts, limit):
+    """With Whisper, `prompts` are the decoder's, and the source is `tiny.features`."""
+    model = load(source)
+    config, eos = model.config, model.generation_config.eos_token_id
+    recorded = {"prompts": prompts, "limit": limit, "beams": [], "scores": [], "greedy": []}
+    recorded["log_probs"] = []  # of each token of the best beam, in a pass without a cache
+    for index, prompt in enumerate(prompts):
+        ids = torch.tensor([prompt])
+        inputs, own = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, prompt
+        if config.model_type == "whisper":
+            features = tiny.features(
+                len(prompts), config.num_mel_bins, 2 * config.max_source_positions
             )
-        ]
+            inputs = {"input_features": torch.tensor(features[[index]]), "decoder_input_ids": ids}
+        elif config.is_encoder_decoder:
+            own = [model.generation_config.decoder_start_token_id]
+        key = "decoder_input_ids" if config.is_encoder_decoder else "input_ids"
+        generate = functools.partial(
+            transformers.GenerationMixin.generate,
+            model,
+            **inputs,
+            max_new_tokens=limit,
+            return_dict_in_generate=True,
+        )
+        beams = generate(num_beams=4, num_return_sequences=4, output_scores=True)
+        rows = [row[len(own) :] for x in (beams, generate()) for row in x.sequences.tolist()]
         rows = [row[: row.index(eos) + 1] if eos in row else row for row in rows]
         recorded["beams"].append(rows[:4])
         recorded["greedy"].append(rows[4:])
         recorded["scores"].append([round(x, 5) for x in beams.sequences_scores.tolist()])
+        forced = inputs | {key: torch.tensor([own + rows[0][:-1]]), "attention_mask": None}
+        log_probs = model(**forced).logits[0, len(own) - 1 :].log_softmax(-1)
+        recorded["log_probs"].append(
+            [round(x[i].item(), 5) for x, i in zip(log_probs, rows[0], strict=True)]
+        )
     return recorded
 
 
 def main():
-    cases = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for name in tiny.CONFIGS:
-            cases[name] = generate(tiny.write(pathlib.Path(folder, name), name), tiny.PROMPTS, 20)
-    for name, texts in REAL.items():
-        cases[name] = generate(
-            name, transformers.AutoTokenizer.from_pretrained(name)(texts).input_ids, 40
-        ) | {"texts": texts}
+    path = pathlib.Path(__file__).parent / "data/checkpoints.json"
+    cases = json.loads(path.read_text())["cases"]
+    for name in sys.argv[1:] or [*tiny.CONFIGS, *REAL, "openai/whisper-tiny"]:
+        if name in tiny.CONFIGS:
+            with tempfile.TemporaryDirectory() as folder:
+                cases[name] = record(tiny.write(pathlib.Path(folder), name), tiny.PROMPTS, 20)
+        elif name in REAL:
+            prompts = transformers.AutoTokenizer.from_pretrained(name)(REAL[name]).input_ids
+            limit = 16 if "large" in name else 40
+            cases[name] = record(name, prompts, limit) | {"texts": REAL[name]}
+        else:
+            cases[name] = record(name, WHISPER_PROMPTS, 12)
     lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(case)}" for name, case in cases.items())
     source = f"transformers {transformers.__version__}, generate"
-    (pathlib.Path(__file__).parent / "data/checkpoints.json").write_text(
-        f'{{"source": "{source}", "cases": {{\n{lines}\n}}}}\n'
-    )
+    path.write_text(f'{{"source": "{source}", "cases": {{\n{lines}\n}}}}\n')
 
 
 if __name__ == "__main__":

@@ -16,7 +16,12 @@ _MOST_QUERIES = 256  # Longer prompts attend in pieces, so that memory grows lin
 
 
 def attend(
-    queries: Array, keys: Array, values: Array, visible: Array, bias: Array | None = None
+    queries: Array,
+    keys: Array,
+    values: Array,
+    visible: Array,
+    bias: Array | None = None,
+    soft_cap: float | None = None,
 ) -> tuple[Array, Array]:
     """Attends with the beams on the query axis, which makes it one matrix product per head.
 
@@ -26,23 +31,29 @@ def attend(
         values: [B, G, S, D].
         visible: Boolean; broadcasts to [B, H, K, t, S].
         bias: Added to the scores; broadcasts likewise.
+        soft_cap: Bounds the scores before that, as `capped` does.
 
     Returns:
         The output [rows, t, H, D], and the first head's weights, [rows, t, S].
     """
     rows, steps, heads, head_dim = queries.shape
     if steps > _MOST_QUERIES:
-        return _attend_in_pieces(queries, keys, values, visible, bias)
+        return _attend_in_pieces(queries, keys, values, visible, bias, soft_cap)
     batch, groups, slots, _ = keys.shape
     by_head = queries.reshape(batch, -1, heads, head_dim).swapaxes(1, 2)
     scores = product("bgqd,bgsd->bgqs", by_head.reshape(batch, groups, -1, head_dim), keys)
-    scores = scores.reshape(batch, heads, -1, steps, slots)
+    scores = capped(scores, soft_cap).reshape(batch, heads, -1, steps, slots)
     if bias is not None:
         scores += bias.astype(jnp.float32)
     weights = jax.nn.softmax(jnp.where(visible, scores, HIDDEN))
     mixed = product("bgqs,bgsd->bgqd", weights.reshape(batch, groups, -1, slots), values)
     output = mixed.reshape(batch, heads, -1, head_dim).swapaxes(1, 2).reshape(queries.shape)
     return output.astype(queries.dtype), weights[:, 0].reshape(rows, steps, slots)
+
+
+def capped(x: Array, cap: float | None) -> Array:
+    """Returns cap × tanh(x / cap), or `x` if there is no cap."""
+    return x if cap is None else cap * jnp.tanh(x / cap)
 
 
 def with_nan_in_keys(keys: Array, values: Array) -> tuple[Array, Array]:
@@ -81,7 +92,12 @@ def product(equation: str, x: Array, stored: Array) -> Array:
 
 
 def _attend_in_pieces(
-    queries: Array, keys: Array, values: Array, visible: Array, bias: Array | None
+    queries: Array,
+    keys: Array,
+    values: Array,
+    visible: Array,
+    bias: Array | None,
+    soft_cap: float | None,
 ) -> tuple[Array, Array]:
     steps = queries.shape[1]
     pieces = -(-steps // _MOST_QUERIES)
@@ -92,7 +108,7 @@ def _attend_in_pieces(
             return x if x.shape[axis] == 1 else jnp.take(x, index, axis, mode="clip")
 
         piece_bias = None if bias is None else cut(bias, 3)
-        return attend(cut(queries, 1), keys, values, cut(visible, 3), piece_bias)
+        return attend(cut(queries, 1), keys, values, cut(visible, 3), piece_bias, soft_cap)
 
     def join(parts: Array) -> Array:
         return parts.swapaxes(0, 1).reshape(parts.shape[1], -1, *parts.shape[3:])[:, :steps]

@@ -67,6 +67,12 @@ class Claim(PyTree):
         in_reach = (distances >= 0) & (distances < (window or 2**31 - 1))
         return cls(slots, positions, distances, (owned[:, :, None] & in_reach[:, None])[:, None])
 
+    def within(self, window: int | None) -> Self:
+        """Returns the claim for a layer whose tokens see only this many positions each."""
+        if window is None:
+            return self
+        return self.replace(visible=self.visible & (self.distances < window)[:, None, None])
+
 
 class KVCache(CacheNode):
     """Each example's keys and values, in S slots that its beams share.
@@ -140,11 +146,13 @@ class KVCache(CacheNode):
         *,
         layer: int = 0,
         bias: Array | None = None,
+        soft_cap: float | None = None,
         attention_fn: Callable[..., tuple[Array, Array | None]] = attention.attend,
     ) -> tuple[Array, Self]:
         """Stores `keys` and `values` [rows, t, G, D], and attends with scaled `queries`.
 
-        `bias` broadcasts to [B, H, K, t, S]. `attention_fn` replaces `cache.attention.attend`.
+        Scores become soft_cap × tanh(score / soft_cap), and then get `bias`, which broadcasts to
+        [B, H, K, t, S]. `attention_fn` replaces `cache.attention.attend`.
 
         Returns:
             The output [rows, t, H, D], and the new cache.
@@ -167,7 +175,8 @@ class KVCache(CacheNode):
         overflow = (claim.slots == size).reshape(*queries.shape[:2], 1, 1)
         queries = jnp.where(overflow, jnp.nan, queries)
         stored = cache.keys[layer], cache.values[layer]
-        output, _ = attention_fn(queries, *stored, claim.visible, bias)
+        cap = {} if soft_cap is None else {"soft_cap": soft_cap}
+        output, _ = attention_fn(queries, *stored, claim.visible, bias, **cap)
         return self._without_spares(output), cache
 
     def by_slot(self, table: Array) -> Array:

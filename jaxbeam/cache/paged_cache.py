@@ -133,6 +133,7 @@ class PagedCache(Pages):
         *,
         layer: int = 0,
         bias: Array | None = None,
+        soft_cap: float | None = None,
     ) -> tuple[Array, Self]:
         """Returns what `KVCache.attend` does. A `bias` leads with the page axis."""
         page, slot = jnp.divmod(claim.slots.reshape(-1, 1), self.page_size)
@@ -148,7 +149,7 @@ class PagedCache(Pages):
         )
         # An overflow must not pass for a result.
         overflow = (claim.slots == FREE) & (self.lengths >= 0)[:, None]
-        output = cache.read(layer, queries, claim.visible, bias)
+        output = cache.read(layer, queries, claim.visible, bias, soft_cap)
         return jnp.where(overflow.reshape(*queries.shape[:2], 1, 1), jnp.nan, output), cache
 
     def truncate(self, lengths: Array) -> Self:

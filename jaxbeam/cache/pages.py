@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbeam.cache.attention import HIDDEN, product
+from jaxbeam.cache.attention import HIDDEN, capped, product
 from jaxbeam.cache.node import CacheNode
 from jaxbeam.core.arrays import arange, count, resize
 
@@ -51,14 +51,22 @@ class Pages(CacheNode):
         """Returns how large the pool is when it has this many examples."""
         raise NotImplementedError
 
-    def read(self, layer: int, queries: Array, visible: Array, bias: Array | None = None) -> Array:
+    def read(
+        self,
+        layer: int,
+        queries: Array,
+        visible: Array,
+        bias: Array | None = None,
+        soft_cap: float | None = None,
+    ) -> Array:
         """Returns the attention of scaled `queries` [rows, t, H, D] over their examples' pages.
 
         Keys are never gathered. Each page gets its owner's queries, and the softmax is joined
         across pages as they come. `visible` and `bias` broadcast to [N, H, K, t, S].
         """
         stored = (self.keys[layer], self.values[layer], self.owner)
-        return _attend(queries, *stored, visible, bias, len(self.lengths), self._block_size())
+        sizes = len(self.lengths), self._block_size()
+        return _attend(queries, *stored, visible, bias, soft_cap, *sizes)
 
     def is_per_example(self) -> bool:
         return True
@@ -118,7 +126,7 @@ class Pages(CacheNode):
         }
 
 
-@functools.partial(jax.jit, static_argnames=("batch", "size"))
+@functools.partial(jax.jit, static_argnames=("soft_cap", "batch", "size"))
 def _attend(
     queries: Array,
     keys: Array,
@@ -126,6 +134,7 @@ def _attend(
     owners: Array,
     visible: Array,
     bias: Array | None,
+    soft_cap: float | None,
     batch: int,
     size: int,
 ) -> Array:
@@ -150,7 +159,7 @@ def _attend(
 
         (peak, total, mixed), owner = sums, cut(owners)
         scores = product("ngqd,ngds->ngqs", of_owners(by_group), cut(keys))
-        scores = scores.reshape(size, heads, -1, steps, slots)
+        scores = capped(scores, soft_cap).reshape(size, heads, -1, steps, slots)
         if bias is not None:
             scores += cut(bias).astype(jnp.float32)
         scores = jnp.where(cut(visible), scores, HIDDEN).reshape(size, groups, -1, slots)

@@ -1,180 +1,254 @@
-"""The Linen blocks that all built-in models share. They only infer: weights come from a checkpoint.
+"""The blocks from which every family builds its layers. Each holds its settings and its weights.
 
-Activations stay in float32. The weights' dtype sets how matrix products are done.
+A family fills the weights' fields with descriptions from `tensors.py`, and loading puts arrays in
+their place. Activations stay in float32. The weights' dtype sets how matrix products are done.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbeam.cache import attention
-from jaxbeam.cache.kv_cache import Claim, KVCache
-from jaxbeam.cache.paged_cache import PagedCache
-from jaxbeam.core.arrays import arange, take
-from jaxbeam.models.architecture import ACTIVATIONS, Architecture
-from jaxbeam.models.pieces import Piece, Pieces
+from jaxbeam.cache.attention import rotate
+from jaxbeam.core.pytree import PyTree, static
 from jaxbeam.models.products import project
 
-Past = KVCache | PagedCache
-AttendToSource = Callable[[int, Array], tuple[Array, Array]]
-"""Maps a layer's index and its queries to their output, and to the first head's weights."""
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": lambda x: 0.5 * x * (1 + lax.erf(x * 0.5**0.5)),  # JAX's own takes the slower erfc.
+    "gelu_new": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+}
 
 
-class Block(nn.Module):
-    """A module that knows the architecture."""
+class Norm(PyTree):
+    """RMSNorm over the last axis or, if `centered`, LayerNorm. `scale` and `bias` are `Tensor`s."""
 
-    arch: Architecture
+    scale: Any
+    bias: Any = None
+    centered: bool = static(default=False)
+    epsilon: float = static(default=1e-6)
 
-    def weights(self, name: str) -> Any:
-        return self.get_variable("params", name)
-
-    def dense(self, name: str, x: Array) -> Array:
-        return project(x, self.weights(name))
-
-    def norm(self, name: str, x: Array) -> Array:
-        weights = self.weights(name)
-        if self.arch.centered_norm:
+    def __call__(self, x: Array) -> Array:
+        if self.centered:
             x -= x.mean(-1, keepdims=True)
-        x *= lax.rsqrt((x * x).mean(-1, keepdims=True) + self.arch.norm_epsilon)
-        x *= weights["scale"][None, None]
-        return x + weights["bias"][None, None] if "bias" in weights else x
+        x *= lax.rsqrt((x * x).mean(-1, keepdims=True) + self.epsilon)
+        x *= lax.broadcast_to_rank(self.scale, x.ndim)
+        return x if self.bias is None else x + lax.broadcast_to_rank(self.bias, x.ndim)
 
-    def heads(self, x: Array) -> Array:
-        return x.reshape(*x.shape[:2], -1, self.arch.head_dim)
 
-    def attention_inputs(self, x: Array, terms: int = 2) -> Array:
-        return project(self.norm("attention_norm", x), self.weights("qkv"), terms)
+class Norms(PyTree):
+    """Where a block has norms. With all three, it gives after_sum(x + after(block(before(x))))."""
 
-    def queries_keys_values(self, inputs: Array) -> list[Array]:
-        arch, both = self.arch, self.heads(inputs)
-        queries, *rest = jnp.split(
-            both, [arch.num_heads, arch.num_heads + arch.num_kv_heads], axis=2
-        )
-        return [queries * arch.query_scale, *rest]
+    before: Norm | None = None
+    after: Norm | None = None
+    after_sum: Norm | None = None
 
-    def merge_heads(self, name: str, mixed: Array) -> Array:
-        return self.dense(name, mixed.reshape(*mixed.shape[:2], -1))
+    def enter(self, x: Array) -> Array:
+        """Returns the block's input."""
+        return normed(self.before, x)
 
-    def feed_forward(self, x: Array) -> Array:
-        hidden, activation = (
-            self.dense("up", self.norm("mlp_norm", x)),
-            ACTIVATIONS[self.arch.activation],
-        )
-        if self.arch.gated:
+    def leave(self, x: Array, output: Array) -> Array:
+        """Returns `x` with the block's `output` added."""
+        return normed(self.after_sum, x + normed(self.after, output))
+
+
+class Attention(PyTree):
+    """Self-attention. All layers of a decoder have the same `num_kv_heads` and `head_dim`.
+
+    Attributes:
+        norms: Those around the block.
+        qkv: A `Dense` that gives the queries, keys and values, in this order.
+        out: A `Dense` that joins the heads.
+        num_heads: How many query heads there are.
+        num_kv_heads: How many key heads they share.
+        head_dim: The size of a head.
+        query_scale: Multiplies the scores. By default, head_dim ** -0.5.
+        query_norm: A norm over each query head.
+        key_norm: A norm over each key head.
+        rotary_frequencies: Those of rotary positions, [head_dim / 2], which pair a head's halves.
+        window: In a decoder, a token sees only this many positions, its own included.
+        soft_cap: Scores become soft_cap × tanh(score / soft_cap).
+    """
+
+    norms: Norms
+    qkv: Any
+    out: Any
+    num_heads: int = static()
+    num_kv_heads: int = static()
+    head_dim: int = static()
+    query_scale: float | None = static(default=None)
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    rotary_frequencies: tuple[float, ...] = static(default=())
+    window: int | None = static(default=None)
+    soft_cap: float | None = static(default=None)
+
+    def inputs(self, x: Array, positions: Array, terms: int = 2) -> tuple[Array, Array, Array]:
+        """Returns scaled queries [rows, t, H, D], and keys and values [rows, t, G, D]."""
+        heads = _split_heads(project(self.norms.enter(x), self.qkv, terms), self.head_dim)
+        ends = [self.num_heads, self.num_heads + self.num_kv_heads]
+        queries, keys, values = jnp.split(heads, ends, axis=2)
+        queries = _scaled(normed(self.query_norm, queries), self.query_scale)
+        keys = normed(self.key_norm, keys)
+        if self.rotary_frequencies:
+            frequencies = np.asarray(self.rotary_frequencies, np.float32)
+            queries, keys = (rotate(y, positions, frequencies) for y in (queries, keys))
+        return queries, keys, values
+
+    def output(self, x: Array, mixed: Array) -> Array:
+        """Returns `x` after the heads have given `mixed` [rows, t, H, D]."""
+        return self.norms.leave(x, project(_join_heads(mixed), self.out))
+
+
+class CrossAttention(PyTree):
+    """A decoder's attention to the source.
+
+    Attributes:
+        norms: Those around the block.
+        query: A `Dense` that gives the queries.
+        kv: A `Dense` that gives the keys and values from the encoder's output, in this order.
+        out: A `Dense` that joins the heads.
+        head_dim: The size of a head.
+        query_scale: Multiplies the scores. By default, head_dim ** -0.5.
+    """
+
+    norms: Norms
+    query: Any
+    kv: Any
+    out: Any
+    head_dim: int = static()
+    query_scale: float | None = static(default=None)
+
+    def keys_and_values(self, encoded: Array) -> list[Array]:
+        """Returns both as [B, S, G, D]."""
+        return jnp.split(_split_heads(project(encoded, self.kv), self.head_dim), 2, axis=2)
+
+    def queries(self, x: Array) -> Array:
+        """Returns scaled queries [rows, t, H, D]."""
+        heads = _split_heads(project(self.norms.enter(x), self.query), self.head_dim)
+        return _scaled(heads, self.query_scale)
+
+    def output(self, x: Array, mixed: Array) -> Array:
+        """Returns `x` after the heads have given `mixed` [rows, t, H, D]."""
+        return self.norms.leave(x, project(_join_heads(mixed), self.out))
+
+
+class FeedForward(PyTree):
+    """Two `Dense` layers with an activation between them.
+
+    Attributes:
+        norms: Those around the block.
+        up: If `gated`, the first half of its outputs is the gate.
+        down: Maps back to the model's width.
+        activation: transformers' name for it, such as "gelu", "gelu_new", "relu" or "silu".
+        gated: The activation of the gate multiplies the other half.
+    """
+
+    norms: Norms
+    up: Any
+    down: Any
+    activation: str = static()
+    gated: bool = static(default=False)
+
+    def __call__(self, x: Array) -> Array:
+        hidden, activation = project(self.norms.enter(x), self.up), ACTIVATIONS[self.activation]
+        if self.gated:
             gate, hidden = jnp.split(hidden, 2, axis=-1)
-            return self.dense("down", activation(gate) * hidden)
-        return self.dense("down", activation(hidden))
-
-    def relative_bias(self, distances: Array, bidirectional: bool) -> Array | None:
-        """T5's bias [B, H, 1, t, S], for how far each key lies behind each query, [B, t, S]."""
-        arch = self.arch
-        if not arch.relative_buckets:
-            return None
-        reach = arch.relative_distance
-        by_distance = self.weights("relative_bias")[_buckets(arch, bidirectional)].T
-        bias = by_distance[:, jnp.clip(distances, -reach, reach) + reach]
-        return bias.swapaxes(0, 1)[:, :, None]
+            return self.norms.leave(x, project(activation(gate) * hidden, self.down))
+        return self.norms.leave(x, project(activation(hidden), self.down))
 
 
-def _buckets(arch: Architecture, bidirectional: bool) -> np.ndarray:
-    """Maps distances from -reach to reach to buckets: exact when near, logarithmic when far."""
-    distance = np.arange(-arch.relative_distance, arch.relative_distance + 1)
-    size = arch.relative_buckets // 2 if bidirectional else arch.relative_buckets
-    exact, far = size // 2, np.abs(distance)
-    share = np.log(np.maximum(far, 1).astype(np.float32) / exact) / np.float32(
-        np.log(arch.relative_distance / exact)
-    )
-    bucket = np.where(
-        far < exact, far, np.minimum(exact + (share * (size - exact)).astype(int), size - 1)
-    )
-    return (bucket + size * (bidirectional & (distance < 0))).astype(np.int32)
+class Layer(PyTree):
+    """Self-attention; then, in an encoder-decoder's decoder, cross attention; then feed-forward."""
+
+    attention: Attention
+    feed_forward: FeedForward
+    cross_attention: CrossAttention | None = None
 
 
-class EncoderLayer(Block):
-    def __call__(self, x: Array, visible: Array, bias: Array | None, pieces: Pieces) -> Array:
-        arch = self.arch
-        features = (arch.num_heads + 2 * arch.num_kv_heads) * arch.head_dim
-        # The softmax magnifies an error in these, and every later step inherits it.
-        inputs = pieces.map(lambda piece: self.attention_inputs(piece.of(x), terms=3), features)
-        keys, values = (y.swapaxes(1, 2) for y in self.queries_keys_values(inputs)[1:])
+class RelativeBias(PyTree):
+    """T5's positions: a `Tensor` [buckets, H] of biases, for distances up to `max_distance`."""
 
-        def output(piece: Piece) -> Array:
-            queries = self.queries_keys_values(piece.of(inputs))[0]
-            own_bias = None if bias is None else piece.of(bias, axis=3)
-            mixed, _ = attention.attend(queries, keys, values, visible, own_bias)
-            y = piece.of(x) + self.merge_heads("out", mixed)
-            return y + self.feed_forward(y)
+    table: Any
+    max_distance: int = static()
 
-        return pieces.map(output, arch.d_model)
+    def __call__(self, distances: Array, bidirectional: bool) -> Array:
+        """Returns [B, H, 1, t, S], for how far each key lies behind each query, [B, t, S]."""
+        reach = self.max_distance
+        by_distance = self.table[self._buckets(bidirectional)].T
+        return by_distance[:, jnp.clip(distances, -reach, reach) + reach].swapaxes(0, 1)[:, :, None]
 
-
-class Encoder(Block):
-    """Maps embeddings [B, S, d_model] to the source as the decoder sees it."""
-
-    @nn.compact
-    def __call__(self, x: Array, mask: Array, pieces: Pieces) -> Array:
-        positions, visible = arange(x.shape[1], 3), mask[:, None, None, None]
-        bias = self.relative_bias(positions.swapaxes(1, 2) - positions, bidirectional=True)
-        for index in range(self.arch.encoder_layers):
-            x = EncoderLayer(self.arch, name=f"layer_{index}")(x, visible, bias, pieces)
-        return self.norm("norm", x)
-
-
-class DecoderLayer(Block):
-    index: int
-
-    def attend_to_past(
-        self, x: Array, cache: Past, claim: Claim, bias: Array | None
-    ) -> tuple[Array, Past]:
-        queries, keys, values = self.queries_keys_values(self.attention_inputs(x))
-        if self.arch.rotary_frequencies:
-            frequencies = np.asarray(self.arch.rotary_frequencies, np.float32)
-            queries, keys = (
-                attention.rotate(y, claim.positions, frequencies) for y in (queries, keys)
-            )
-        mixed, cache = cache.attend(claim, queries, keys, values, layer=self.index, bias=bias)
-        return x + self.merge_heads("out", mixed), cache
-
-    def read_source(self, encoded: Array, pieces: Pieces) -> list[Array]:
-        features = 2 * self.arch.num_kv_heads * self.arch.head_dim
-        both = pieces.map(lambda piece: self.dense("cross_kv", piece.of(encoded)), features)
-        return jnp.split(self.heads(both), 2, axis=2)
-
-    def attend_to_source(self, x: Array, attend: AttendToSource) -> tuple[Array, Array]:
-        queries = (
-            self.heads(self.dense("cross_q", self.norm("cross_norm", x))) * self.arch.query_scale
+    def _buckets(self, bidirectional: bool) -> np.ndarray:
+        """Maps each distance within reach to its bucket: exact when near, logarithmic when far."""
+        distance = np.arange(-self.max_distance, self.max_distance + 1)
+        size = len(self.table) // 2 if bidirectional else len(self.table)
+        exact, far = size // 2, np.abs(distance)
+        share = np.log(np.maximum(far, 1).astype(np.float32) / exact) / np.float32(
+            np.log(self.max_distance / exact)
         )
-        mixed, weights = attend(self.index, queries)
-        return x + self.merge_heads("cross_out", mixed), weights
+        bucket = np.where(
+            far < exact, far, np.minimum(exact + (share * (size - exact)).astype(int), size - 1)
+        )
+        return (bucket + size * (bidirectional & (distance < 0))).astype(np.int32)
 
 
-class Decoder(Block):
-    """Maps embeddings [rows, t, d_model] to the vectors from which logits are projected."""
+class Stack(PyTree):
+    """An encoder or a decoder.
 
-    def setup(self) -> None:
-        self.layer = [DecoderLayer(self.arch, index) for index in range(self.arch.num_layers)]
+    Attributes:
+        layers: In the order in which they run.
+        final_norm: Follows the last layer.
+        input_scale: Multiplies the embeddings.
+        positions: A `Tensor` [length, d_model], whose rows are then added to them.
+        input_norm: Follows that.
+        relative_bias: Is added to the scores of every layer's self-attention.
+        unplaced_id: A token that gets no row of `positions`, and in a source takes up none.
+        max_length: The most positions that it can take.
+    """
 
-    def read_source(self, encoded: Array, pieces: Pieces) -> list[list[Array]]:
-        """Returns each layer's keys and values, [B, S, G, D]."""
-        return [layer.read_source(encoded, pieces) for layer in self.layer]
+    layers: tuple[Layer, ...]
+    final_norm: Norm | None = None
+    input_scale: float = static(default=1.0)
+    positions: Any = None
+    input_norm: Norm | None = None
+    relative_bias: RelativeBias | None = None
+    unplaced_id: int | None = static(default=None)
+    max_length: int | None = static(default=None)
 
-    def __call__(
-        self, x: Array, cache: Past, source: AttendToSource | None, only: Array | None = None
-    ) -> tuple[Array, Past, dict[str, Array]]:
-        """With `only` [rows, 1], returns just those positions."""
-        claim, cache = cache.claim(x.shape[1])
-        if self.has_variable("params", "positions"):
-            x += self.weights("positions").at[claim.positions].get(mode="clip")
-        bias, extras = self.relative_bias(claim.distances, bidirectional=False), {}
-        for layer in self.layer:
-            x, cache = layer.attend_to_past(x, cache, claim, bias)
-            if source is not None:
-                x, extras["attention"] = layer.attend_to_source(x, source)
-            if only is not None and layer is self.layer[-1]:
-                x = take(x, only)
-            x += layer.feed_forward(x)
-        return self.norm("norm", x) * self.arch.output_scale, cache, extras
+    def enter(self, embedded: Array, positions: Array, ids: Array | None) -> Array:
+        """Returns the first layer's input, for `embedded` [rows, t, d_model]."""
+        x = embedded if self.input_scale == 1 else embedded * self.input_scale
+        if self.positions is not None:
+            added = self.positions.at[positions].get(mode="clip")
+            if self.unplaced_id is not None and ids is not None:
+                added = jnp.where((ids == self.unplaced_id)[..., None], 0, added)
+            x += added
+        return normed(self.input_norm, x)
+
+    @property
+    def last_norm(self) -> Norm | None:
+        """The norm that its output has just passed, if there is one."""
+        return self.final_norm or self.layers[-1].feed_forward.norms.after_sum
+
+
+def normed(norm: Norm | None, x: Array) -> Array:
+    """Applies a norm, if there is one."""
+    return x if norm is None else norm(x)
+
+
+def _split_heads(x: Array, head_dim: int) -> Array:
+    return x.reshape(*x.shape[:2], -1, head_dim)
+
+
+def _join_heads(x: Array) -> Array:
+    return x.reshape(*x.shape[:2], -1)
+
+
+def _scaled(queries: Array, scale: float | None) -> Array:
+    return queries * (queries.shape[-1] ** -0.5 if scale is None else scale)

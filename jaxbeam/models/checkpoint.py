@@ -88,31 +88,39 @@ class Checkpoint:
             "save_pretrained."
         )
 
-    @functools.cached_property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Maps each tensor's name to its shape. This downloads the weights, but reads none."""
-        filenames = sorted(set(self.tensors.values()))
-        self._download(filenames)
-        files = list(map(self._open, filenames))
-        return {name: tuple(x.get_slice(name).get_shape()) for x in files for name in x.keys()}  # noqa: SIM118
-
     @property
     def num_weights(self) -> int:
         """Counts the numbers in all tensors."""
-        return sum(map(math.prod, self.shapes.values()))
+        return sum(math.prod(shape) for shape, _ in self._headers.values())
 
-    def tensor(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        """Reads one tensor. The file is opened anew, so that no more of it stays in memory."""
-        if name not in self.shapes or name not in self.tensors:
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Returns the shape of a tensor of floats. This downloads the weights, but reads none."""
+        if name not in self._headers:
             raise CheckpointError(f"Checkpoint {self.name!r} lacks the tensor {name!r}.")
-        with self._open(self.tensors[name]) as file:
-            tensor = file.get_tensor(name)
-        if tensor.shape != shape or tensor.dtype.kind in "iub":
+        shape, dtype = self._headers[name]
+        if dtype not in ("F64", "F32", "F16", "BF16"):
             raise CheckpointError(
-                f"Tensor {name!r} of {self.name!r} is {tensor.dtype}{list(tensor.shape)}, but "
-                f"config.json calls for floats of shape {list(shape)}."
+                f"Tensor {name!r} of {self.name!r} is {dtype}; quantised weights are not supported."
             )
-        return tensor
+        return shape
+
+    def tensor(self, name: str) -> np.ndarray:
+        """Reads one tensor. The file is opened anew, so that no more of it stays in memory."""
+        self.shape(name)
+        with self._open(self.tensors[name]) as file:
+            return file.get_tensor(name)
+
+    @functools.cached_property
+    def _headers(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        filenames = sorted(set(self.tensors.values()))
+        self._download(filenames)
+        parts = {
+            name: file.get_slice(name)
+            for filename, file in zip(filenames, map(self._open, filenames), strict=True)
+            for name in file.keys()  # noqa: SIM118
+            if self.tensors.get(name) == filename
+        }
+        return {name: (tuple(x.get_shape()), x.get_dtype()) for name, x in parts.items()}
 
     def _open(self, filename: str) -> Any:
         try:

@@ -1,12 +1,16 @@
 """Reads sequences piece by piece, so that one program serves every length and skips the padding."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-Carry = TypeVar("Carry")
+from jaxbeam.core.arrays import varying_like
+from jaxbeam.core.pytree import PyTree, static
+
+Tree = TypeVar("Tree")
 
 _LEAST_ROWS = 32  # Fewer would spend most of their time waiting for the weights.
 
@@ -26,25 +30,53 @@ class Piece(NamedTuple):
         )
 
 
-class Pieces(NamedTuple):
-    """How to go through sequences [B, width]: as far as `used`, or all at once if that is None."""
+class Pieces(PyTree):
+    """How to go through sequences of `width` positions: `size` at a time, as far as `used`.
 
-    batch: int
-    width: int
-    used: Array | None
+    If that is None it is the width, and the loop has a gradient. Where `size` does not divide the
+    width, the last piece overlaps the one before it.
+    """
 
-    def fold(self, step: Callable[[Piece, Carry], Carry], carry: Carry) -> Carry:
-        """Calls `step` on each piece in turn."""
-        size = max(16, _LEAST_ROWS >> (self.batch.bit_length() - 1), self.width // 16)
-        if self.used is None or size >= self.width or self.width % size:
+    width: int = static()
+    size: int = static()
+    used: Array | None = None
+
+    @classmethod
+    def skipping_padding(cls, batch: int, width: int, used: Array) -> Self:
+        """Returns pieces that do not overlap, and are small beside the width."""
+        size = max(16, _LEAST_ROWS >> (batch.bit_length() - 1), width // 16)
+        return cls(width, width if width % size else size, used)
+
+    def fold(self, step: Callable[[Piece, Tree], Tree], carry: Tree, first: Any = 0) -> Tree:
+        """Calls `step` on each piece in turn, from the one with the index `first`."""
+        if self.size == self.width:
             return step(Piece(0, self.width), carry)
-        count = (self.used + size - 1) // size
-        return lax.fori_loop(0, count, lambda index, x: step(Piece(index * size, size), x), carry)
 
-    def map(self, fn: Callable[[Piece], Array], features: int) -> Array:
-        """Returns [B, width, features], of which `fn` gives each piece. Unused ones are zero."""
+        def call(index: Array, carry: Tree) -> Tree:
+            start = jnp.minimum(index * self.size, self.width - self.size).astype(jnp.int32)
+            return step(Piece(start, self.size), carry)
 
-        def write(piece: Piece, whole: Array) -> Array:
-            return lax.dynamic_update_slice_in_dim(whole, fn(piece), piece.start, axis=1)
+        used = self.width if self.used is None else self.used
+        return lax.fori_loop(first, (used + self.size - 1) // self.size, call, carry)
 
-        return self.fold(write, jnp.zeros((self.batch, self.width, features), jnp.float32))
+    def map(self, fn: Callable[[Piece], Tree], like: Any) -> Tree:
+        """Returns arrays [B, width, ...], of which `fn` gives each piece. Unused ones are zero.
+
+        `like` is what `fn` reads, in case that differs between the devices of a `shard_map`.
+        """
+        if self.size == self.width:
+            return fn(Piece(0, self.width))
+        part = jax.jit(lambda start: fn(Piece(start, self.size)), inline=True)  # traced only once
+
+        def empty(x: Any) -> Array:
+            return jnp.zeros((x.shape[0], self.width, *x.shape[2:]), x.dtype)
+
+        def write(piece: Piece, whole: Tree) -> Tree:
+            return jax.tree.map(
+                lambda x, new: lax.dynamic_update_slice_in_dim(x, new, piece.start, axis=1),
+                whole,
+                part(piece.start),
+            )
+
+        shapes = part.eval_shape(jax.ShapeDtypeStruct((), jnp.int32))
+        return self.fold(write, varying_like(jax.tree.map(empty, shapes), like))

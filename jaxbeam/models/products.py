@@ -14,6 +14,11 @@ _FEW_ROWS = 32
 _MOST_ROWS_IN_TERMS = 32  # With more, arithmetic sets the pace, and packed float32 is faster.
 
 
+def embed(table: Array, tokens: Array) -> Array:
+    """Returns the rows of an embedding, in float32."""
+    return table.at[tokens].get(mode="clip").astype(jnp.float32)
+
+
 def project(x: Array, weights: Mapping[str, Array], terms: int = 2) -> Array:
     """Returns x [..., inputs] times the weights, plus their bias.
 
@@ -39,7 +44,7 @@ def project(x: Array, weights: Mapping[str, Array], terms: int = 2) -> Array:
 
 
 def project_logits(x: Array, head: Mapping[str, Any]) -> Array:
-    """`project`, for an output projection that `Weights.head` may have taken apart."""
+    """`project`, for an output projection that loading may have taken apart."""
     if "channels" not in head:
         return project(x, head)
     mean, spread, outliers = (head["channels"][name] for name in ("mean", "spread", "outliers"))
@@ -61,15 +66,18 @@ def select_outputs(head: Mapping[str, Any], ids: Array) -> dict[str, Any]:
 
 
 def baked(params: Any, constant: Callable[..., Array], rows: int) -> Any:
-    """Returns `params` with `constant` applied to each matrix. int8 is marked "baked"."""
-    if not isinstance(params, Mapping):
-        return params
-    if "exact" in params and rows > _MOST_ROWS_IN_TERMS:
-        return {**params, "exact": constant(params["exact"], jnp.float32)}
-    if matrices := params.keys() & {"kernel", "exact", "by_output"}:
-        mark = {"baked": None} if "scale" in params else {}
-        return {**params, **mark} | {name: constant(params[name]) for name in matrices}
-    return {name: baked(x, constant, rows) for name, x in params.items()}
+    """Returns the pytree `params` with `constant` applied to its matrices. int8 gets a mark."""
+
+    def bake(weights: Any) -> Any:
+        if not isinstance(weights, Mapping):
+            return weights
+        if "exact" in weights and rows > _MOST_ROWS_IN_TERMS:
+            return {**weights, "exact": constant(weights["exact"], jnp.float32)}
+        mark = {"baked": None} if "scale" in weights else {}
+        matrices = weights.keys() & {"kernel", "exact", "by_output"}
+        return {**weights, **mark} | {name: constant(weights[name]) for name in matrices}
+
+    return jax.tree.map(bake, params, is_leaf=lambda node: isinstance(node, Mapping))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))

@@ -1,4 +1,4 @@
-"""Reads tensors one at a time into the layout and dtype in which they run."""
+"""Reads the tensors that a blueprint describes, one at a time, into the form in which they run."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,7 +9,11 @@ import numpy as np
 from jax import Array
 
 from jaxbeam.core import machine
+from jaxbeam.models.blocks import Norm
 from jaxbeam.models.checkpoint import Checkpoint
+from jaxbeam.models.family import Blueprint
+from jaxbeam.models.inventory import Inventory
+from jaxbeam.models.tensors import Dense, Table, Tensor
 
 DTYPES = ("float32", "bfloat16", "int8")
 _ROWS_AT_ONCE = 128
@@ -17,81 +21,60 @@ _OUTLIER_CHANNELS = 8
 _TINY = np.float32(1e-20)
 
 
-class Weights:
-    """Turns a checkpoint's tensors into parameters of the shared blocks."""
+def read_weights(blueprint: Blueprint, checkpoint: Checkpoint, dtype: str) -> dict[str, Any]:
+    """Returns the parts of `blueprint`, by name, with arrays in place of their descriptions."""
+    names = ("embedding", "decoder", "source_embedding", "encoder")
+    parts = {name: x for name in names if (x := getattr(blueprint, name)) is not None}
+    inventory = Inventory(checkpoint, blueprint.prefixes)
+    inventory.check((parts, blueprint.head, blueprint.logit_bias))
+    reader = _Reader(inventory, dtype, checkpoint.num_weights)
+    params = jax.tree.map(reader.read, parts)
+    if params.get("source_embedding") is params["embedding"]:
+        del params["source_embedding"]
+    params["head"] = reader.head(blueprint.head, params["decoder"].last_norm)
+    if blueprint.logit_bias and np.any(np.asarray(bias := reader.read(blueprint.logit_bias))):
+        params["head"]["bias"] = bias
+    return params
 
-    def __init__(self, checkpoint: Checkpoint, dtype: str) -> None:
-        self._checkpoint, self._dtype = checkpoint, dtype
+
+class _Reader:
+    def __init__(self, inventory: Inventory, dtype: str, num_weights: int) -> None:
+        self._inventory, self._dtype = inventory, dtype
         self._narrows = dtype == "float32" and (
-            machine.multiplies_bfloat16() or 4 * checkpoint.num_weights > machine.memory_bytes() / 2
+            machine.multiplies_bfloat16() or 4 * num_weights > machine.memory_bytes() / 2
         )
-        self._tables: dict[str, Array] = {}
+        self._embeddings: dict[str, Array] = {}
 
-    def has(self, name: str) -> bool:
-        return name in self._checkpoint.tensors
+    def read(self, described: Tensor | Dense | Table | np.ndarray) -> Any:
+        """Returns the weights that a leaf of a blueprint stands for."""
+        if isinstance(described, Dense):
+            return self._dense(described)
+        if isinstance(described, Table):
+            return self._embedding(described)
+        if isinstance(described, Tensor):
+            is_stored = self._inventory.find(described.name)
+            stored: Any = self._inventory.read(described.name) if is_stored else described.default
+            described = described.convert(stored.astype(np.float32, copy=False))
+        return jax.device_put(np.ascontiguousarray(described, np.float32))
 
-    def array(self, name: str, *shape: int) -> Array:
-        """Reads a small tensor, in float32."""
-        return jax.device_put(self._checkpoint.tensor(name, shape).astype(np.float32, copy=False))
-
-    def norm(self, name: str, d_model: int, bias: bool = False) -> dict[str, Array]:
-        names = {"scale": "weight"} | ({"bias": "bias"} if bias else {})
-        return {ours: self.array(f"{name}.{theirs}", d_model) for ours, theirs in names.items()}
-
-    def embedding(self, name: str, vocab_size: int, d_model: int) -> Array:
-        stored = self._checkpoint.tensor(f"{name}.weight", (vocab_size, d_model))
-        if self._keeps_narrow([stored]):
-            self._tables[name] = jax.device_put(_joined([stored], jnp.bfloat16))
-            return self._tables[name]
-        return jax.device_put(
-            _joined([stored], jnp.float32 if self._dtype == "float32" else jnp.bfloat16)
-        )
-
-    def dense(
-        self,
-        inputs: int,
-        parts: Sequence[tuple[str, int]],
-        *,
-        bias: bool = False,
-        inputs_first: bool = False,
-    ) -> dict[str, Array]:
-        """Joins the layers `parts`, each a name and its number of outputs, into one product.
-
-        Checkpoints store a layer as [outputs, inputs], unless `inputs_first`.
-        """
-
-        def by_output(name: str, size: int) -> np.ndarray:
-            if inputs_first:
-                return self._checkpoint.tensor(f"{name}.weight", (inputs, size)).T
-            return self._checkpoint.tensor(f"{name}.weight", (size, inputs))
-
-        matrices = [by_output(*part) for part in parts]
-        if self._keeps_narrow(matrices):
-            weights = {"exact": _joined(matrices, jnp.bfloat16)}
-        else:
-            pieces = (piece for matrix in matrices for piece in _pieces(matrix))
-            weights = self._kernel(pieces, (inputs, sum(map(len, matrices))))
-        if bias:
-            biases = [self._checkpoint.tensor(f"{name}.bias", (size,)) for name, size in parts]
-            weights["bias"] = np.concatenate(biases).astype(np.float32)
-        return jax.device_put(weights)
-
-    def head(self, name: str, vocab_size: int, final_norm: dict[str, Array]) -> dict[str, Any]:
-        """Reads the output projection, which follows `final_norm`.
+    def head(self, table: Table, norm: Norm | None) -> dict[str, Any]:
+        """Reads the output projection, which follows `norm`.
 
         Its input channels differ so much that plain int8 changes most of GPT-2's predictions. So
         each channel's weights are standardised first, and the outlier channels stay in float32.
         """
-        if name in self._tables:  # It is tied to the embedding, and needs no copy of its own.
-            return {"exact": self._tables[name]}
-        magnitude = np.abs(np.asarray(final_norm["scale"]))
+        name = self._original(table)
+        tied = self._embeddings.get(name)
+        if self._dtype == "float32" and tied is not None and tied.dtype == jnp.bfloat16:
+            return {"exact": tied}  # It needs no copy of its own.
+        stored = self._inventory.read(name)
         if self._dtype != "int8":
-            return self.dense(len(magnitude), [(name, vocab_size)])
-        stored = self._checkpoint.tensor(f"{name}.weight", (vocab_size, len(magnitude)))
+            return jax.device_put(self._matrix([stored]))
         mean = stored.mean(0, dtype=np.float32)
         spread = (
-            np.sqrt(sum(((x - mean) ** 2).sum(0) for x in _pieces(stored)) / vocab_size) + _TINY
+            np.sqrt(sum(((x - mean) ** 2).sum(0) for x in _pieces(stored)) / len(stored)) + _TINY
         )
+        magnitude = spread if norm is None else np.abs(np.asarray(norm.scale))
         outliers = np.argsort(-magnitude)[:_OUTLIER_CHANNELS].astype(np.int32)
         weights = self._kernel(((x - mean) / spread for x in _pieces(stored)), stored.T.shape)
         weights["outlier_kernel"] = np.ascontiguousarray(
@@ -101,6 +84,41 @@ class Weights:
         return jax.device_put(
             weights | {"channels": {"mean": mean, "spread": spread, "outliers": outliers}}
         )
+
+    def _embedding(self, table: Table) -> Array:
+        if (name := self._original(table)) not in self._embeddings:
+            stored = [self._inventory.read(name)]
+            is_narrow = self._dtype != "float32" or self._keeps_narrow(stored)
+            dtype = jnp.bfloat16 if is_narrow else jnp.float32
+            self._embeddings[name] = jax.device_put(_joined(stored, dtype))
+        return self._embeddings[name]
+
+    def _original(self, table: Table) -> str:
+        """Returns the table's name or, as many files repeat tied tensors, that of its equal."""
+        name: Any = self._inventory.find(*(f"{name}.weight" for name in table.names))
+        if name in self._embeddings:
+            return name
+        read = self._inventory.read
+        return next((x for x in self._embeddings if np.array_equal(read(x), read(name))), name)
+
+    def _dense(self, dense: Dense) -> dict[str, Array]:
+        read = self._inventory.read
+        matrices = [read(f"{name}.weight") for name in dense.parts]
+        weights = self._matrix([x.T for x in matrices] if dense.inputs_first else matrices)
+        if dense.biased:
+            biases = [
+                read(f"{name}.bias").astype(np.float32) if name in dense.biased else np.zeros(size)
+                for name, size in dense.parts.items()
+            ]
+            weights["bias"] = np.concatenate(biases, dtype=np.float32)
+        return jax.device_put(weights)
+
+    def _matrix(self, matrices: Sequence[np.ndarray]) -> dict[str, Any]:
+        """Joins `matrices`, each [outputs, inputs], into the weights that `project` takes."""
+        if self._keeps_narrow(matrices):
+            return {"exact": _joined(matrices, jnp.bfloat16)}
+        pieces = (piece for matrix in matrices for piece in _pieces(matrix))
+        return self._kernel(pieces, (matrices[0].shape[1], sum(map(len, matrices))))
 
     def _keeps_narrow(self, matrices: Sequence[np.ndarray]) -> bool:
         """Says whether to hold these in bfloat16, which must then lose nothing of them."""
