@@ -33,30 +33,36 @@ class LinenGPT(nn.Module):
         return nn.Dense(VOCAB, use_bias=False, name="head")(nn.LayerNorm(1e-5, name="norm")(x))
 
 
-def _attention(layer):
+def _attention(block):
     """Takes the built-in model's joined projection apart, into Flax's names and shapes."""
-    qkv = {name: x.reshape(*x.shape[:-1], 3, HEADS, -1) for name, x in layer["qkv"].items()}
+    qkv = {name: x.reshape(*x.shape[:-1], 3, HEADS, -1) for name, x in block.qkv.items()}
     parts = {
         name: jax.tree.map(lambda x, i=i: x[..., i, :, :], qkv)
         for i, name in enumerate(("query", "key", "value"))
     }
-    return parts | {
-        "out": layer["out"] | {"kernel": layer["out"]["kernel"].reshape(HEADS, -1, WIDTH)}
-    }
+    return parts | {"out": block.out | {"kernel": block.out["kernel"].reshape(HEADS, -1, WIDTH)}}
+
+
+def _norm(norm):
+    return {"scale": norm.scale, "bias": norm.bias}
 
 
 def _parameters(built_in):
     params, decoder = built_in.params, built_in.params["decoder"]
-    layers = {f"layer_{i}": decoder[f"layer_{i}"] for i in range(LAYERS)}
     return {
         "embed": {"embedding": params["embedding"]},
-        "place": {"embedding": decoder["positions"]},
-        "norm": decoder["norm"],
+        "place": {"embedding": decoder.positions},
+        "norm": _norm(decoder.final_norm),
         "head": params["head"],
     } | {
-        name: {part: layer[part] for part in ("attention_norm", "mlp_norm", "up", "down")}
-        | {"attention": _attention(layer)}
-        for name, layer in layers.items()
+        f"layer_{i}": {
+            "attention_norm": _norm(layer.attention.norms.before),
+            "attention": _attention(layer.attention),
+            "mlp_norm": _norm(layer.feed_forward.norms.before),
+            "up": layer.feed_forward.up,
+            "down": layer.feed_forward.down,
+        }
+        for i, layer in enumerate(decoder.layers)
     }
 
 

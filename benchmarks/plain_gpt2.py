@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 
 
-def _norm(x, weights):
-    return jax.nn.standardize(x, epsilon=1e-5) * weights["scale"] + weights["bias"]
+def _norm(x, norm):
+    return jax.nn.standardize(x, epsilon=1e-5) * norm.scale + norm.bias
 
 
 def _dense(x, weights):
@@ -18,10 +18,10 @@ def forward(params, tokens, cache):
     """Reads tokens [rows, t] and returns the next token's log-probabilities, with EOS banned."""
     decoder, index, (rows, steps) = params["decoder"], cache["index"], tokens.shape
     positions = index + jnp.arange(steps)
-    x, layers = params["embedding"][tokens] + decoder["positions"][positions], []
-    for i, stored in enumerate(cache["layers"]):
-        layer = decoder[f"layer_{i}"]
-        qkv = _dense(_norm(x, layer["attention_norm"]), layer["qkv"])
+    x, layers = params["embedding"][tokens] + decoder.positions[positions], []
+    for layer, stored in zip(decoder.layers, cache["layers"], strict=True):
+        attention, mlp = layer.attention, layer.feed_forward
+        qkv = _dense(_norm(x, attention.norms.before), attention.qkv)
         queries, *new = qkv.reshape(rows, steps, 3, 12, 64).transpose(2, 0, 3, 1, 4)
         keys, values = (
             jax.lax.dynamic_update_slice_in_dim(a, b, index, 2)
@@ -30,10 +30,12 @@ def forward(params, tokens, cache):
         scores = jnp.where(
             jnp.arange(keys.shape[2]) <= positions[:, None], queries @ keys.mT / 8, -1e30
         )
-        x += _dense((jax.nn.softmax(scores) @ values).swapaxes(1, 2).reshape(x.shape), layer["out"])
-        x += _dense(jax.nn.gelu(_dense(_norm(x, layer["mlp_norm"]), layer["up"])), layer["down"])
+        x += _dense(
+            (jax.nn.softmax(scores) @ values).swapaxes(1, 2).reshape(x.shape), attention.out
+        )
+        x += _dense(jax.nn.gelu(_dense(_norm(x, mlp.norms.before), mlp.up)), mlp.down)
         layers.append((keys, values))
-    log_probs = jax.nn.log_softmax(_dense(_norm(x[:, -1], decoder["norm"]), params["head"]))
+    log_probs = jax.nn.log_softmax(_dense(_norm(x[:, -1], decoder.final_norm), params["head"]))
     return log_probs.at[:, -1].set(-1e7), {"index": index + steps, "layers": layers}
 
 

@@ -5,12 +5,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbeam.core.pytree import PyTree, static
-from jaxbeam.models.blocks import ACTIVATIONS
+from jaxbeam.core.pytree import static
+from jaxbeam.models.blocks import ACTIVATIONS, Block
 from jaxbeam.models.products import project
 
 
-class Convolution(PyTree):
+class Convolution(Block):
     """A convolution over time that pads both ends with zeros, then GELU.
 
     `kernel` is a `Tensor` [taps, inputs, outputs], and `bias` one of [outputs].
@@ -29,7 +29,7 @@ class Convolution(PyTree):
         return ACTIVATIONS["gelu"](project(seen, weights))
 
 
-class AudioEmbedding(PyTree):
+class AudioEmbedding(Block):
     """Maps features [B, bins, frames] to an encoder's input [B, S, d_model]."""
 
     convolutions: tuple[Convolution, ...]

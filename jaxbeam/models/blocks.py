@@ -4,6 +4,7 @@ A family fills the weights' fields with descriptions from `tensors.py`, and load
 their place. Activations stay in float32. The weights' dtype sets how matrix products are done.
 """
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +27,22 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-class Norm(PyTree):
+class Block(PyTree):
+    """A pytree that `jax.export` can serialise, so that weights may be a stored program's input."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        jax.export.register_pytree_node_serialization(
+            cls,
+            serialized_name=f"{cls.__module__}.{cls.__qualname__}",
+            serialize_auxdata=lambda settings: json.dumps(settings).encode(),
+            deserialize_auxdata=lambda data: tuple(
+                tuple(x) if isinstance(x, list) else x for x in json.loads(data)
+            ),
+        )
+
+
+class Norm(Block):
     """RMSNorm over the last axis or, if `centered`, LayerNorm. `scale` and `bias` are `Tensor`s."""
 
     scale: Any
@@ -42,7 +58,7 @@ class Norm(PyTree):
         return x if self.bias is None else x + lax.broadcast_to_rank(self.bias, x.ndim)
 
 
-class Norms(PyTree):
+class Norms(Block):
     """Where a block has norms. With all three, it gives after_sum(x + after(block(before(x))))."""
 
     before: Norm | None = None
@@ -58,7 +74,7 @@ class Norms(PyTree):
         return normed(self.after_sum, x + normed(self.after, output))
 
 
-class Attention(PyTree):
+class Attention(Block):
     """Self-attention. All layers of a decoder have the same `num_kv_heads` and `head_dim`.
 
     Attributes:
@@ -106,7 +122,7 @@ class Attention(PyTree):
         return self.norms.leave(x, project(_join_heads(mixed), self.out))
 
 
-class CrossAttention(PyTree):
+class CrossAttention(Block):
     """A decoder's attention to the source.
 
     Attributes:
@@ -139,7 +155,7 @@ class CrossAttention(PyTree):
         return self.norms.leave(x, project(_join_heads(mixed), self.out))
 
 
-class FeedForward(PyTree):
+class FeedForward(Block):
     """Two `Dense` layers with an activation between them.
 
     Attributes:
@@ -164,7 +180,7 @@ class FeedForward(PyTree):
         return self.norms.leave(x, project(activation(hidden), self.down))
 
 
-class Layer(PyTree):
+class Layer(Block):
     """Self-attention; then, in an encoder-decoder's decoder, cross attention; then feed-forward."""
 
     attention: Attention
@@ -172,7 +188,7 @@ class Layer(PyTree):
     cross_attention: CrossAttention | None = None
 
 
-class RelativeBias(PyTree):
+class RelativeBias(Block):
     """T5's positions: a `Tensor` [buckets, H] of biases, for distances up to `max_distance`."""
 
     table: Any
@@ -198,7 +214,7 @@ class RelativeBias(PyTree):
         return (bucket + size * (bidirectional & (distance < 0))).astype(np.int32)
 
 
-class Stack(PyTree):
+class Stack(Block):
     """An encoder or a decoder.
 
     Attributes:

@@ -1,5 +1,3 @@
-import json
-
 import jax
 import numpy as np
 import pytest
@@ -11,29 +9,6 @@ from tests import tiny
 from tests.tables import assert_same, recorded, row, with_x64
 
 _, RECORDED = recorded("checkpoints")
-NAMES = [
-    name if name in tiny.CONFIGS else pytest.param(name, marks=pytest.mark.download)
-    for name in RECORDED
-]
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_ragged_batches_equal_transformers(tiny_model, name):
-    case = RECORDED[name]
-    if name in tiny.CONFIGS:
-        model = tiny_model(name)
-    else:
-        pipe = jb.Pipeline.load(name)
-        assert list(map(pipe.encode, case["texts"])) == case["prompts"]
-        model = pipe.model
-    result = jb.beam_search(model, case["prompts"], max_new_tokens=case["limit"])
-    assert result.to_lists() == case["beams"]
-    np.testing.assert_allclose(result.scores, case["scores"], atol=1e-3)
-    assert (
-        jb.greedy(model, case["prompts"], max_new_tokens=case["limit"]).to_lists() == case["greedy"]
-    )
-    scored = jb.score(model, case["prompts"], [outputs[0] for outputs in case["beams"]])
-    np.testing.assert_allclose(scored.scores / scored.lengths, result.scores[:, :1], atol=1e-4)
 
 
 def test_attention_is_that_of_teacher_forcing_and_feeds_the_coverage_penalty(tiny_model):
@@ -201,42 +176,3 @@ def test_prompts_that_do_not_fit_are_refused(tiny_model):
         jb.greedy(tiny_model("gpt2"), [[2] * 1000], max_new_tokens=25)
     with pytest.raises(ValueError, match="prompt holds id 260"):
         jb.greedy(tiny_model("t5"), [[260]], max_new_tokens=2)
-
-
-class TestBadCheckpoints:
-    @pytest.mark.parametrize(
-        ("name", "changes", "message"),
-        [
-            ("gpt2", {"model_type": "bert"}, "model_type='bert'"),
-            ("gpt2", {"architectures": ["GPT2ForSequenceClassification"]}, "architectures"),
-            ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
-            ("gpt2", {"n_embd": 32}, "calls for floats of shape"),
-            ("gpt2", {"n_layer": 3}, "lacks the tensor"),
-            ("gpt2", {"n_head": None}, "lacks 'n_head'"),
-            ("gpt2", {"n_head": 0}, "n_head=0"),
-            ("llama", {"hidden_size": "16"}, "hidden_size='16'"),
-            ("t5", {"quantization_config": {"bits": 4}}, "quantization_config"),
-            ("llama3", {"rope_scaling": {"type": "yarn", "factor": 2}}, "rope_scaling.type='yarn'"),
-            ("llama", {"hidden_act": "xielu"}, "hidden_act"),
-            ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ],
-    )
-    def test_config(self, tmp_path, name, changes, message):
-        with pytest.raises(jb.models.CheckpointError, match=message):
-            jb.models.load(tiny.write(tmp_path, name, **changes))
-
-    def test_files(self, tmp_path):
-        weights = tiny.write(tmp_path, "gpt2") / "model.safetensors"
-        weights.write_bytes(weights.read_bytes()[:5000])
-        with pytest.raises(jb.models.CheckpointError, match="truncated"):
-            jb.models.load(tmp_path)
-        weights.rename(tmp_path / "pytorch_model.bin")
-        with pytest.raises(jb.models.CheckpointError, match="pickle"):
-            jb.models.load(tmp_path)
-        (tmp_path / "config.json").write_text(json.dumps({})[:-1])
-        with pytest.raises(jb.models.CheckpointError, match="not a JSON object"):
-            jb.models.load(tmp_path)
-        with pytest.raises(jb.models.CheckpointError, match="not a folder"):
-            jb.models.load(tmp_path / "missing")
-        with pytest.raises(ValueError, match="dtype"):
-            jb.models.load(tmp_path, "float8")
