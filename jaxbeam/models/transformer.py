@@ -88,10 +88,12 @@ class Transformer(Model):
         output = Output(self._logits(hidden)) if self.traits.predicts else None
         return output, cache.replace(past=cache.past.truncate(prompt.lengths))
 
+    def resume(self, prompt: Tokens, cache: _Cache, shared: Array) -> tuple[Output | None, _Cache]:
+        return self.prefill(prompt, cache.replace(past=cache.past.truncate(shared)))
+
     def with_pages(self, num_beams: int) -> Model:
-        return self.replace(
-            paged_beams=num_beams, traits=dataclasses.replace(self.traits, paged=True)
-        )
+        traits = dataclasses.replace(self.traits, paged=True, resumes="encoder" not in self.params)
+        return self.replace(paged_beams=num_beams, traits=traits)
 
     def with_shortlist(self, ids: Array) -> Model:
         head = select_outputs(self.params["head"], ids)
