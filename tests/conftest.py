@@ -23,6 +23,10 @@ import jaxbeam as jb  # noqa: E402
 from tests import tiny  # noqa: E402
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu_compile: compiles for H100s, and runs nothing")
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """Returns the folder of a tiny checkpoint, by name."""
