@@ -44,7 +44,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add, names = (
         parser.add_argument,
-        [*workloads.TEXT, *workloads.GPT2, "cold start", "search alone"],
+        [*workloads.TEXT, *workloads.GPT2, *workloads.TASKS, "cold start", "search alone"],
     )
     add(
         "--peers-python",
@@ -54,6 +54,11 @@ def parse_arguments():
     add("--random-weights", action="store_true", help="real shapes, random values and no network")
     add("--sources", type=pathlib.Path, help="172 English sentences or more; else random ids")
     add("--references", type=pathlib.Path, help="their German translations, for BLEU")
+    add(
+        "--speech",
+        type=pathlib.Path,
+        help="a folder with a clip for each line of text.txt (000.wav, ...), and long.wav of all",
+    )
     add("--workloads", nargs="+", choices=names, default=names)
     add("--systems", nargs="+", choices=list(systems(None)), default=list(systems(None)))
     add("--dtype", choices=["float32", "bfloat16"], default="float32")
@@ -64,7 +69,7 @@ def parse_arguments():
 
 
 def work(arguments, module, job):
-    is_peer = module == "peers" or job["system"] == "ctranslate2_script"
+    is_peer = job["system"] in ("prepare", "CTranslate2", "transformers", "ctranslate2_script")
     python = arguments.peers_python if is_peer else sys.executable
     done = subprocess.run(
         [python, "-m", f"benchmarks.{module}"],
@@ -199,6 +204,41 @@ def compare(arguments, name, folder, versions):
     return runs
 
 
+def word_error_rate(texts, references):
+    import jiwer
+    from transformers import WhisperTokenizer
+
+    normalize = WhisperTokenizer.from_pretrained(CHECKPOINTS["whisper"]).normalize
+    return 100 * jiwer.wer(list(map(normalize, references)), list(map(normalize, texts)))
+
+
+def compare_task(arguments, name, folder):
+    kind, references = workloads.TASKS[name], None
+    if kind == "bart":
+        size = workloads.LINES_PER_ARTICLE
+        spans = (range(i * size, (i + 1) * size) for i in range(workloads.ARTICLES))
+        inputs = [" ".join(lines(arguments.sources, span)) for span in spans]
+    else:
+        said = (arguments.speech / "text.txt").read_text(encoding="utf-8").splitlines()
+        clips = {f"{i:03}": said[i] for i in range(workloads.CLIPS)}
+        chosen = clips if name == "clips" else {"long": " ".join(said)}
+        inputs = [str(arguments.speech.resolve() / f"{stem}.wav") for stem in chosen]
+        references = list(chosen.values())
+    job, runs = {"kind": kind, "folder": f"{folder}/{kind}"}, {}
+    for system in arguments.systems:
+        settings = systems(arguments.dtype)[system][1]
+        if settings["system"] not in ("CTranslate2", "jaxbeam") or "rule" in settings:
+            continue
+        if settings["system"] == "CTranslate2" and not os.path.exists(job["folder"]):
+            work(arguments, "tasks", job | {"system": "prepare"})
+        run = work(
+            arguments, "tasks", job | settings | {"inputs": inputs, "repeats": arguments.repeats}
+        )
+        runs[system] = run | ({"wer": word_error_rate(run["texts"], references)} if references else {})
+        print(f"{name}, {system}: {run['seconds']:.2f} s", file=sys.stderr)
+    return runs
+
+
 def main():
     arguments = parse_arguments()
     versions = {name: metadata.version(name) for name in ("jax", "flax")}
@@ -206,20 +246,28 @@ def main():
         results = {
             name: compare(arguments, name, folder, versions)
             for name in arguments.workloads
-            if name not in ("cold start", "search alone")
+            if name in (*workloads.TEXT, *workloads.GPT2)
+        }
+        given = {"bart": arguments.sources, "whisper": arguments.speech}
+        tasks = {
+            name: compare_task(arguments, name, folder)
+            for name, kind in workloads.TASKS.items()
+            if name in arguments.workloads and given[kind] and not arguments.random_weights
         }
         has_text = arguments.sources and not arguments.random_weights
         is_timed = has_text and "cold start" in arguments.workloads
         waits = cold_start(arguments, folder, versions) if is_timed else []
     if arguments.json:
-        arguments.json.write_text(json.dumps(results))
+        arguments.json.write_text(json.dumps(results | tasks))
     print(f"{os.cpu_count()} cores, {platform.machine()}; {versions}\n")
     if results:
         report.print_tables(results)
+    if tasks:
+        report.print_tasks(tasks)
     if waits:
         report.print_table(["Cold start", ""], waits)
     if arguments.chart:
-        report.draw(results, arguments.chart)
+        report.draw(results | tasks, arguments.chart)
     if "search alone" in arguments.workloads:
         rows, ratios = [], []
         for vocab, batch, beams in SEARCH_ALONE:

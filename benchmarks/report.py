@@ -47,11 +47,24 @@ def speedups(results, ours, theirs):
     }
 
 
-def print_tables(results):
-    def field(name, form):
-        return lambda run, _: format(run[name], form) if name in run else ""
+def _field(name, form):
+    return lambda run, _: format(run[name], form) if name in run else ""
 
-    _print_measure(results, "Seconds", field("seconds", ".2f"))
+
+def print_tasks(results):
+    _print_measure(results, "Seconds", _field("seconds", ".2f"))
+    rows = [
+        [f"{ours} against {theirs}", *(f"{ratio:.2f}" for ratio in ratios.values())]
+        for ours, theirs in PAIRS
+        if (ratios := speedups(results, ours, theirs))
+    ]
+    print_table(["Times as fast", *results], rows)
+    _print_measure(results, "Word error rate, %", _field("wer", ".1f"))
+    _print_costs(results)
+
+
+def print_tables(results):
+    _print_measure(results, "Seconds", _field("seconds", ".2f"))
     rows = []
     for ours, theirs in PAIRS:
         if ratios := speedups(results, ours, theirs):
@@ -74,14 +87,18 @@ def print_tables(results):
         _print_measure(
             results, f"Outputs equal to those of {peer}", functools.partial(_agreement, peer)
         )
+    _print_measure(results, "BLEU", _field("bleu", ".1f"))
+    _print_costs(results)
+
+
+def _print_costs(results):
     for title, name, form in [
-        ("BLEU", "bleu", ".1f"),
         ("Compile, seconds", "compile", ".1f"),
         ("Peak memory, MB", "peak_mb", ".0f"),
         ("Scratch memory, MB", "scratch_mb", ".0f"),
         ("Threads (inter x intra)", "setting", "s"),
     ]:
-        _print_measure(results, title, field(name, form))
+        _print_measure(results, title, _field(name, form))
 
 
 def draw(results, path):

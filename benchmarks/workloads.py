@@ -30,7 +30,11 @@ CHECKPOINTS = {
     "gpt2": "openai-community/gpt2",
     "t5": "google-t5/t5-small",
     "llama": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "bart": "facebook/bart-large-cnn",
+    "whisper": "openai/whisper-base",
 }
+TASKS = {"summaries": "bart", "clips": "whisper", "recording": "whisper"}
+ARTICLES, LINES_PER_ARTICLE, CLIPS, SPEECH_BEAMS = 4, 16, 8, 5
 
 
 def random_prompts(batch, length):
