@@ -234,7 +234,9 @@ def compare_task(arguments, name, folder):
         run = work(
             arguments, "tasks", job | settings | {"inputs": inputs, "repeats": arguments.repeats}
         )
-        runs[system] = run | ({"wer": word_error_rate(run["texts"], references)} if references else {})
+        runs[system] = run | (
+            {"wer": word_error_rate(run["texts"], references)} if references else {}
+        )
         print(f"{name}, {system}: {run['seconds']:.2f} s", file=sys.stderr)
     return runs
 

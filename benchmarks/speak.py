@@ -19,8 +19,13 @@ VOICE, RATE, LINES = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx", 1600
 
 def speak(lines):
     """Yields the samples of each line. They are the same in every run."""
-    files = (huggingface_hub.hf_hub_download("rhasspy/piper-voices", VOICE + x) for x in ("", ".json"))
-    voice, steady = piper.PiperVoice.load(*files), piper.SynthesisConfig(noise_scale=0, noise_w_scale=0)
+    files = (
+        huggingface_hub.hf_hub_download("rhasspy/piper-voices", VOICE + x) for x in ("", ".json")
+    )
+    voice, steady = (
+        piper.PiperVoice.load(*files),
+        piper.SynthesisConfig(noise_scale=0, noise_w_scale=0),
+    )
     for line in lines:
         said = np.concatenate([x.audio_float_array for x in voice.synthesize(line, steady)])
         blocks = Recording((0.8 * said, voice.config.sample_rate), line, RATE).blocks()

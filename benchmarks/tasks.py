@@ -20,7 +20,10 @@ def with_jaxbeam(kind, inputs, dtype, repeats, bake=None, **_):
 
     settings = {}
     if kind == "whisper":
-        inputs, settings = list(map(_samples, inputs)), {"num_beams": SPEECH_BEAMS, "language": "en"}
+        inputs, settings = (
+            list(map(_samples, inputs)),
+            {"num_beams": SPEECH_BEAMS, "language": "en"},
+        )
     pipe = jb.Pipeline.load(CHECKPOINTS[kind], dtype, bake_weights=bake, **settings)
     one_by_one = kind == "whisper"
     texts, seconds, first = measure(
@@ -98,7 +101,9 @@ def _transcriber(_, folder, paths, device, dtype, inter, intra):
         )
         return "".join(segment.text for segment in segments).strip()
 
-    return lambda: list(map(transcribe, recordings)), lambda: transcribe(recordings[0][: 31 * 16000])
+    return lambda: list(map(transcribe, recordings)), lambda: transcribe(
+        recordings[0][: 31 * 16000]
+    )
 
 
 if __name__ == "__main__":

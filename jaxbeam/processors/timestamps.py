@@ -41,7 +41,9 @@ class _Timestamps(Regroupable):
 
         ids = arange(first, 3)
         is_text = ids < context.eos_ids[:, None, :1]
-        others = jnp.where((closed & is_text) | (step == 0) | (ids == first - 1), -jnp.inf, scores[..., :first])
+        others = jnp.where(
+            (closed & is_text) | (step == 0) | (ids == first - 1), -jnp.inf, scores[..., :first]
+        )
         # Each time is unlikely by itself, so it is all of them that compete with the best token.
         is_due = jax.nn.logsumexp(times, -1, keepdims=True) > others.max(-1, keepdims=True)
         return jnp.concatenate([jnp.where(is_due, -jnp.inf, others), times], -1)

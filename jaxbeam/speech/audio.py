@@ -63,7 +63,9 @@ class Recording:
 
         def mono(frame: av.AudioFrame | None) -> list[np.ndarray]:
             parts = resampler.resample(frame) if resampler else []
-            return [part.to_ndarray().reshape(-1, part.layout.nb_channels).mean(1) for part in parts]
+            return [
+                part.to_ndarray().reshape(-1, part.layout.nb_channels).mean(1) for part in parts
+            ]
 
         for frame in frames:
             # Files that were joined may change their form on the way.
@@ -121,7 +123,9 @@ def is_one_recording(audio: Any) -> bool:
     return is_file or isinstance(audio, Mapping) or hasattr(audio, "shape")
 
 
-def _decoded(container: Any, stream: Any) -> Generator[av.AudioFrame, None, tuple[float, float, bool]]:
+def _decoded(
+    container: Any, stream: Any
+) -> Generator[av.AudioFrame, None, tuple[float, float, bool]]:
     """Yields frames. Returns the seconds read and lost, and whether the last packet was broken."""
     read, lost, ends_badly = 0.0, 0.0, False
     try:

@@ -25,7 +25,11 @@ class Job:
     """Transcribes audio files to standard output, or each to a file of its own."""
 
     def __init__(self, pipeline: SpeechPipeline, invocation: Invocation) -> None:
-        self._whisper, self._invocation, self._form = pipeline.whisper, invocation, invocation.format
+        self._whisper, self._invocation, self._form = (
+            pipeline.whisper,
+            invocation,
+            invocation.format,
+        )
         is_subtitles = self._form in subtitles.HEADERS
         self._values = pipeline.settings(timestamps=True) if is_subtitles else pipeline.settings()
         self._has_failed = False
@@ -37,7 +41,9 @@ class Job:
         names = self._names()
         targets = self._targets(names)
         recordings = [
-            Recording(sys.stdin.buffer if name == "-" else name, "Standard input", self._whisper.rate)
+            Recording(
+                sys.stdin.buffer if name == "-" else name, "Standard input", self._whisper.rate
+            )
             for name in names
         ]
         events = iter(Transcription(self._whisper, ((x, self._values) for x in recordings)))
@@ -72,13 +78,17 @@ class Job:
         targets = [pathlib.Path(folder, stem + _SUFFIXES[self._form]) for stem in stems]
         for index, target in enumerate(targets):
             if target.exists():
-                raise ValueError(f"{target} exists already. Remove it, or give another --output-dir.")
+                raise ValueError(
+                    f"{target} exists already. Remove it, or give another --output-dir."
+                )
             if (first := targets.index(target)) < index:
                 raise ValueError(f"{names[first]} and {names[index]} would both go to {target}.")
         pathlib.Path(folder).mkdir(parents=True, exist_ok=True)
         return targets
 
-    def _passages(self, recording: Recording, events: Iterator[Any], target: Any) -> Iterator[Passage]:
+    def _passages(
+        self, recording: Recording, events: Iterator[Any], target: Any
+    ) -> Iterator[Passage]:
         """Yields one recording's passages, shows its progress, and reports what went wrong."""
         # On a terminal, the output itself shows the progress.
         is_seen = target is None and sys.stdout.isatty() and self._form != "jsonl"
@@ -103,15 +113,22 @@ class Job:
             timestamps = bool(self._values["timestamps"])
             hypotheses = transcripts.join([x.hypotheses for x in passages], timestamps)
             record = {"file": recording.name, "hypotheses": list(map(_as_json, hypotheses))}
-            yield display.json_line(record | ({"error": str(self._error)} if self._error else {})) + "\n"
+            yield (
+                display.json_line(record | ({"error": str(self._error)} if self._error else {}))
+                + "\n"
+            )
         else:
             best = (passage.hypotheses[0] for passage in passages if passage.hypotheses)
             segments = (segment for x in best for segment in x.segments or ())
             if self._form in subtitles.HEADERS:
                 yield subtitles.HEADERS[self._form]
-                yield from map(subtitles.cue, segments, itertools.count(1), itertools.repeat(self._form))
+                yield from map(
+                    subtitles.cue, segments, itertools.count(1), itertools.repeat(self._form)
+                )
             elif self._values["timestamps"]:
-                yield from (f"{x.start:.2f}\t{x.end:.2f}\t{display.visible(x.text)}\n" for x in segments)
+                yield from (
+                    f"{x.start:.2f}\t{x.end:.2f}\t{display.visible(x.text)}\n" for x in segments
+                )
                 yield "\n"
             else:
                 yield from map(display.visible, transcripts.flowing(x.text for x in best))

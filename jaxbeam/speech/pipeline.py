@@ -4,14 +4,16 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
-from jaxbeam.core.result import Result
+from jaxbeam.api.scoring import score
+from jaxbeam.core import checks
+from jaxbeam.core.result import Result, Status
 from jaxbeam.speech import audio, pauses, transcripts
 from jaxbeam.speech.audio import AudioError, Recording
 from jaxbeam.speech.pauses import Window
 from jaxbeam.speech.transcription import Ending, Passage, Transcription
 from jaxbeam.speech.whisper import Whisper
 from jaxbeam.text import scoring
-from jaxbeam.text.hypotheses import Hypotheses, Outputs
+from jaxbeam.text.hypotheses import Hypotheses, Hypothesis, Outputs
 from jaxbeam.text.keywords import Keywords
 from jaxbeam.text.layers import Values
 from jaxbeam.text.parts import Parts
@@ -75,13 +77,21 @@ class SpeechPipeline(Pipeline):
         **overrides: Unpack[Keywords],
     ) -> Outputs:
         """Returns the candidates of recordings of up to 30 seconds, with their log-probabilities."""
-        read, lists = self._read(recordings, each, overrides), []
-        listed = scoring.per_input(candidates, len(read), audio.is_one_recording(recordings))
-        for (recording, values), texts in zip(read, listed, strict=True):
+        read, outputs = self._read(recordings, each, overrides), Outputs()
+        lists = scoring.per_input(candidates, len(read), audio.is_one_recording(recordings))
+        eos = self.model.traits.eos_id[0]
+        for (recording, values), texts in zip(read, lists, strict=True):
+            scoring.check_texts(texts, recording.name)
+            spaced = (" " * bool(text) + text.lstrip() for text in texts)
+            ids = [[*self.tokenizer.read(text, False, "A candidate"), eos] for text in spaced]
             prompt = self.whisper.prompt(values, is_timed=False)
-            source = self.whisper.padded(self._whole(recording))
-            lists.append(scoring.as_outputs(self.whisper.parts, texts, prompt, source, recording.name))
-        return Outputs(scoring.scored(self.whisper.parts, lists, 1))
+            source = self.whisper.padded(self._whole(recording))[None]
+            result = score(self.whisper.parts.model, [prompt], _as_result(ids), source=source)
+            statuses = map(Status, result.status[0].tolist())
+            outputs.append(
+                Hypotheses(map(Hypothesis, texts, ids, result.scores[0].tolist(), statuses))
+            )
+        return outputs
 
     def layered(self, *overrides: Mapping[str, Any]) -> Values:
         values = self.parts.settings(*overrides)
@@ -121,3 +131,10 @@ class SpeechPipeline(Pipeline):
             raise ValueError(f"{recording.name} is longer than {self.whisper.seconds} seconds.")
         next(windows, None)  # Raises if the file was not read whole.
         return window
+
+
+def _as_result(ids: list[list[int]]) -> Result:
+    """Returns one example's hypotheses, so that `score` reads its source once for them all."""
+    tokens: Any = checks.id_table("candidates", ids)[None]
+    lengths = (tokens >= 0).sum(-1)
+    return Result(tokens, lengths, 0 * lengths, 0 * tokens, 0 * lengths + Status.EOS, {})

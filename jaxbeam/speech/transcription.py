@@ -56,7 +56,10 @@ class Transcription:
     """
 
     def __init__(
-        self, whisper: Whisper, recordings: Iterable[tuple[Recording, Values]], prepares: bool = False
+        self,
+        whisper: Whisper,
+        recordings: Iterable[tuple[Recording, Values]],
+        prepares: bool = False,
     ) -> None:
         self._whisper, self._prepares = whisper, prepares
         self._unread = itertools.chain.from_iterable(itertools.starmap(self._read, recordings))
@@ -144,9 +147,14 @@ class Transcription:
         hypotheses = kept.hypotheses[: len(task.tried[0].hypotheses)]
         if task.is_timed:
             hypotheses = self._up_to_last_time(task, hypotheses)
-        segments = functools.partial(self._whisper.segments, window=task.window, is_timed=task.is_timed)
+        segments = functools.partial(
+            self._whisper.segments, window=task.window, is_timed=task.is_timed
+        )
         task.passage = Passage(
-            [Transcript(**vars(x), segments=segments(x.tokens), language=language) for x in hypotheses],
+            [
+                Transcript(**vars(x), segments=segments(x.tokens), language=language)
+                for x in hypotheses
+            ],
             task.window.end,
         )
 

@@ -38,7 +38,9 @@ class Whisper:
         self.rate, self.seconds = features.sampling_rate, features.chunk_length
         self._ids = loaded.tokenizer.inner.get_added_vocab()
         self._codes = names.TO_LANGUAGE_CODE
-        self.languages = {x: self._ids[f"<|{x}|>"] for x in names.LANGUAGES if f"<|{x}|>" in self._ids}
+        self.languages = {
+            x: self._ids[f"<|{x}|>"] for x in names.LANGUAGES if f"<|{x}|>" in self._ids
+        }
         if not self._fields.get("is_multilingual", loaded.vocab_size >= _MULTILINGUAL_VOCABULARY):
             self.languages = {}
         # The tokens for "no speech", "no timestamps" and the first time follow one another.
@@ -100,7 +102,9 @@ class Whisper:
             "processors": [timestamps(self.first_time, latest_start=latest)] * is_timed,
         }
         prompts = [self.prompt(values, is_timed)] * len(windows)
-        return plans.plan(self.parts, values | {"return_extras": True}, prompts, numbers, **keywords)
+        return plans.plan(
+            self.parts, values | {"return_extras": True}, prompts, numbers, **keywords
+        )
 
     def language_of(self, token: int) -> str:
         """Returns the code of a language that the model has detected."""

@@ -76,6 +76,11 @@ class _Command(click.Command):
     ),
 )
 @click.option("--jsonl", is_flag=True, help="Short for --format jsonl.")
+@click.option(
+    "--output-dir",
+    type=click.Path(file_okay=False),
+    help="For speech: write each recording's output to a file of its name in this folder.",
+)
 @click.option("--stream", is_flag=True, help="Write text as soon as it is certain.")
 @_with_settings
 @click.version_option(jaxbeam.__version__, prog_name="jaxbeam")
@@ -86,10 +91,14 @@ def command(
     config: str | None,
     output_format: str | None,
     jsonl: bool,
+    output_dir: str | None,
     stream: bool,
     **flags: Any,
 ) -> None:
-    """Decodes each of TEXTS, or each line of --input or of standard input, to a line of output."""
+    """Decodes each of TEXTS, or each line of --input or of standard input, to a line of output.
+
+    With a Whisper model, TEXTS are audio files.
+    """
     if texts and path:
         raise click.UsageError("Give TEXTS or --input, not both.")
     if not texts and path in (None, "-") and sys.stdin is None:
@@ -107,6 +116,7 @@ def command(
         input_format or ("jsonl" if (path or "").lower().endswith(".jsonl") else "text"),
         output_format or ("jsonl" if is_list else "text"),
         stream,
+        output_dir,
     )
     if stream and invocation.format == "jsonl":
         raise click.UsageError(
@@ -117,7 +127,12 @@ def command(
 
     compile_cache.keep_programs()
     pipeline = jaxbeam.Pipeline.load(config=config, **overrides)
-    sys.exit(job.Job(pipeline, invocation).run())
+    if type(pipeline) is jaxbeam.Pipeline:
+        sys.exit(job.Job(pipeline, invocation).run())
+
+    from jaxbeam.speech.job import Job
+
+    sys.exit(Job(pipeline, invocation).run())  # type: ignore[arg-type]
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from jaxbeam.api import running
 from jaxbeam.core.result import Status
@@ -13,13 +14,17 @@ from jaxbeam.text.parts import Parts
 from jaxbeam.text.prompts import Prompt, Request
 
 _FILLS_A_BATCH = 32  # So many prompts with the same settings need no others beside them.
+_CHATS_REMEMBERED = 8
 
 
 def plan(parts: Parts, rows: Sequence[Prompt]) -> plans.Plan:
     """Returns the search for prompts that have the same settings."""
     values, ids = rows[0].values, [row.ids for row in rows]
     marks = prompts.marks(parts, values)
-    source = {} if marks.start is None else {"source": ids}
+    extra: dict[str, Any] = {} if marks.start is None else {"source": ids}
+    # Many chats at once are a data set, whose prompts are read faster together.
+    if len(rows) <= _CHATS_REMEMBERED and any(row.has_turns for row in rows):
+        extra["prompt_cache"] = parts.prompt_cache
     return plans.plan(
         parts,
         values,
@@ -27,7 +32,7 @@ def plan(parts: Parts, rows: Sequence[Prompt]) -> plans.Plan:
         [row.number for row in rows],
         continues_prompt=rows[0].continues,
         first=marks.first,
-        **source,
+        **extra,
     )
 
 

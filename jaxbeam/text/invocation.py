@@ -13,6 +13,7 @@ class Invocation:
         input_format: "text" or "jsonl".
         format: That of the output: "text", "jsonl", "srt" or "vtt".
         stream: Write text as soon as it is certain.
+        output_dir: For speech, the folder that gets a file for each recording.
     """
 
     texts: tuple[str, ...]
@@ -20,3 +21,4 @@ class Invocation:
     input_format: str
     format: str
     stream: bool
+    output_dir: str | None = None

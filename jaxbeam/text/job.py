@@ -12,11 +12,11 @@ import tqdm
 from jaxbeam.core import display
 from jaxbeam.core.result import Status
 from jaxbeam.text import decoding, lines, prompts, scoring
-from jaxbeam.text.hypotheses import Hypotheses
+from jaxbeam.text.hypotheses import Hypotheses, Hypothesis
 from jaxbeam.text.invocation import Invocation
 from jaxbeam.text.pipeline import Pipeline
 
-_PROBLEMS = {
+PROBLEMS = {
     Status.LENGTH: "was cut at the length limit",
     Status.NAN: "is incomplete: the model gave NaN",
     Status.DEAD_END: "is incomplete: the settings banned every next token",
@@ -43,6 +43,8 @@ class Job:
             raise ValueError(
                 f"--format {invocation.format} is for speech, and this model reads text."
             )
+        if invocation.output_dir is not None:
+            raise ValueError("--output-dir is for speech, and this model reads text.")
         self._pipeline, self._parts, self._invocation = pipeline, pipeline.parts, invocation
         self._values = pipeline.settings()
         self._has_failed = False
@@ -139,17 +141,19 @@ class Job:
                 if is_written or not line.hypotheses
                 else display.visible(line.hypotheses[0].text)
             )
-        listed = [
-            {
-                "text": x.text,
-                "score": x.score if math.isfinite(x.score) else None,
-                "status": x.status.name.lower(),
-                "tokens": x.tokens,
-            }
-            for x in line.hypotheses
-        ]
+        listed = list(map(as_json, line.hypotheses))
         error = {} if line.error is None else {"error": line.error}
         return display.json_line(line.label | {"hypotheses": listed} | error)
+
+
+def as_json(hypothesis: Hypothesis) -> dict[str, Any]:
+    """Returns a hypothesis as --format jsonl has it."""
+    return {
+        "text": hypothesis.text,
+        "score": hypothesis.score if math.isfinite(hypothesis.score) else None,
+        "status": hypothesis.status.name.lower(),
+        "tokens": hypothesis.tokens,
+    }
 
 
 def _problem(line: _Line) -> str | None:
@@ -158,10 +162,10 @@ def _problem(line: _Line) -> str | None:
     if not line.hypotheses:
         return f"line {line.number} has no output that meets the constraints."
     best = line.hypotheses[0]
-    if best.status not in _PROBLEMS:
+    if best.status not in PROBLEMS:
         return None
     limit = line.request.values["max_new_tokens"] or (
         len(best.tokens) if len(line.request.prompts) == 1 else None
     )
     flag = f", --max-new-tokens {limit}" if best.status == Status.LENGTH and limit else ""
-    return f"line {line.number} {_PROBLEMS[best.status]}{flag}."
+    return f"line {line.number} {PROBLEMS[best.status]}{flag}."

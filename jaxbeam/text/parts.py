@@ -10,6 +10,7 @@ from typing import Any
 from jaxbeam import models
 from jaxbeam.adapters.ensemble import ensemble
 from jaxbeam.core.model import Model
+from jaxbeam.engine.prompt_cache import PromptCache
 from jaxbeam.models.checkpoint import Checkpoint
 from jaxbeam.text import generation, keywords, layers, library, settings, steering
 from jaxbeam.text.generation import Generation
@@ -30,6 +31,11 @@ class Parts:
     @functools.cached_property
     def vocabulary(self) -> steering.Vocabulary:
         return steering.Vocabulary(self.tokenizer.inner, size=self.vocab_size)
+
+    @functools.cached_property
+    def prompt_cache(self) -> PromptCache:
+        """The keys of the latest chats."""
+        return PromptCache()
 
     @property
     def vocab_size(self) -> int:

@@ -40,8 +40,12 @@ class Pipeline:
     ) -> Self:
         """Returns the pipeline of a checkpoint, by hub name or folder. `config` is a TOML file."""
         loaded = parts.load(config, {"model": model, "dtype": dtype, **overrides})
-        _refuse_speech(loaded.settings())
-        return cls(loaded)
+        kind: Any = cls
+        if loaded.checkpoint.json("config.json")["model_type"] == "whisper":
+            from jaxbeam.speech.pipeline import SpeechPipeline as kind
+        pipeline = kind(loaded)
+        pipeline.settings()  # Refuses those that do not fit the model.
+        return pipeline
 
     def __call__(
         self, texts: Inputs, *, each: Each = None, **overrides: Unpack[Keywords]
@@ -70,12 +74,7 @@ class Pipeline:
         `candidates` holds a list of strings for each input, or is that list for a lone input.
         """
         listed = _listed(texts)
-        if _is_lone(texts) and all(isinstance(text, str) for text in candidates):
-            candidates = [candidates]  # type: ignore[list-item]
-        if len(candidates) != len(listed):
-            raise ValueError(
-                f"candidates needs a list for each of {len(listed)} texts; got {len(candidates)}."
-            )
+        candidates = scoring.per_input(candidates, len(listed), _is_lone(texts))
         own = self._own_settings(len(listed), each, overrides)
         lists = [
             scoring.read(self.parts, text, candidates[index], own[index], f"texts[{index}]")
@@ -171,6 +170,6 @@ def _listed(texts: Any) -> list[Input]:
 
 
 def _refuse_speech(values: Values) -> None:
-    for name in ("task", "timestamps"):
+    for name in ("task", "timestamps", "initial_prompt"):
         if values[name]:
             raise ValueError(f"{name} is for speech, and this model reads text.")

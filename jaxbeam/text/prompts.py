@@ -24,12 +24,14 @@ class Prompt:
         values: Its settings.
         number: Seeds its samples.
         continues: The output carries on its text.
+        has_turns: It is a list of messages, and so is likely to come again with more.
     """
 
     ids: list[int]
     values: Values
     number: int
     continues: bool
+    has_turns: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +51,7 @@ def request(parts: Parts, given: Input, values: Values, number: int, name: str) 
     if isinstance(given, str) and not (given if is_prompt else given.strip()):
         return Request([], [], values)
     pieces: Sequence[Input] = [given]
-    gaps, later = [""], values
+    gaps, later, is_chat = [""], values, not isinstance(given, str)
     is_one_output = any(values[x] is not None for x in plans.WHOLE_OUTPUT)
     if values["split_sentences"] and isinstance(given, str) and not is_one_output:
         pieces, gaps = sentences.split(given, values["source_language"])
@@ -61,8 +63,8 @@ def request(parts: Parts, given: Input, values: Values, number: int, name: str) 
             )
         later = values | {"forced_prefix": None, "prefix_bias": None}
     prompts = [
-        Prompt(encode(parts, piece, values, name), later if index else values, number, continued)
-        for index, piece in enumerate(pieces)
+        Prompt(encode(parts, x, values, name), later if i else values, number, continued, is_chat)
+        for i, x in enumerate(pieces)
     ]
     return Request(prompts, gaps, values)
 

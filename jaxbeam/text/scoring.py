@@ -28,10 +28,26 @@ class Candidate:
     source: list[int] | None
 
 
-def read(parts: Parts, given: Input, texts: Any, values: Values, name: str) -> list[Candidate]:
-    """Reads one input and its candidates, or refuses them by `name`."""
+def per_input(candidates: Any, count: int, is_lone: bool) -> Any:
+    """Returns a list of candidates for each of `count` inputs. A lone input's may stand alone."""
+    if is_lone and all(isinstance(text, str) for text in candidates):
+        return [candidates]
+    if len(candidates) != count:
+        raise ValueError(
+            f"candidates needs a list for each of {count} inputs; got {len(candidates)}."
+        )
+    return candidates
+
+
+def check_texts(texts: Any, name: str) -> None:
+    """Refuses an input's candidates unless they are a list of strings."""
     if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
         raise TypeError(f"{name} needs a list of strings as its candidates, got {texts!r:.60}.")
+
+
+def read(parts: Parts, given: Input, texts: Any, values: Values, name: str) -> list[Candidate]:
+    """Reads one input and its candidates, or refuses them by `name`."""
+    check_texts(texts, name)
     prompt, marks = prompts.tokens(parts, given, values, name), prompts.marks(parts, values)
     source, of_it = None, f"A candidate for {name}"
     if isinstance(given, str) and prompts.continues(parts, given, values):

@@ -105,6 +105,12 @@ class Decoding(TypedDict, total=False):
         Setting("For speech: write what is said, or translate it into English."),
     ]
     timestamps: Annotated[bool, Setting("For speech: give each segment its start and end.")]
+    initial_prompt: Annotated[
+        str, Setting("For speech: text to take as said before, whose style and names carry over.")
+    ]
+    fallback: Annotated[
+        bool, Setting("For speech: sample a window anew if it loops or is unlikely.", True)
+    ]
     max_new_tokens: Annotated[
         int,
         Setting(
