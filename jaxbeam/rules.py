@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxbeam.core import checks
-from jaxbeam.core.arrays import arange, concatenate
+from jaxbeam.core.arrays import arange, concatenate, take
 from jaxbeam.core.brevity import BrevityPenaltyFn, PowerPenalty, brevity_penalty_fn
 from jaxbeam.core.pytree import per_example
 from jaxbeam.core.result import Status
@@ -100,7 +100,12 @@ class _Axlearn(_UntilHopeless):
         endings = frontier.context.endings
         earlier = jnp.tri(endings.shape[-1], k=-1, dtype=jnp.bool_)[None, None]
         repeated = ((endings[..., None] == endings[..., None, :]) & earlier).any(-1)
-        return frontier.extend_each(endings, ~repeated)
+        finishers = frontier.extend_each(endings, ~repeated)
+        if frontier.guided is None:
+            return finishers
+        # Too many tokens may complete a stop string to try them all, so only candidates do.
+        is_listed = (take(endings, candidates.parent) == candidates.token[..., None]).any(-1)
+        return concatenate(finishers, candidates.only(candidates.ended & ~is_listed))
 
 
 class _Flax(_UntilHopeless):

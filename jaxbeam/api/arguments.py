@@ -17,6 +17,7 @@ from jaxbeam.engine.call import Call
 from jaxbeam.engine.prompt_cache import PromptCache
 from jaxbeam.processors.bans import MinLength, Shortlist, right_aligned
 from jaxbeam.processors.base import Processor, Stateless
+from jaxbeam.processors.guide import Guide
 from jaxbeam.processors.menu import Ending, Lister, ends_outputs
 from jaxbeam.processors.prefix import Prefix
 from jaxbeam.search.state import LEAST_STOPS, Search
@@ -51,9 +52,13 @@ def make_call(given: Arguments, strategy: Strategy, last: Processor | None = Non
     shortlist, prefix = _shortlist(given["shortlist"]), _prefix(given)
     _check_lengths(bounds, minimum, limit, prefix)
     own = _processors(given["processors"])
-    own = [x.for_search(bounds, minimum, limit) if isinstance(x, Lister) else x for x in own]
-    if constraints := [processor for processor in own if processor.constrains]:
-        _check_constraints(constraints, strategy, eos_ids, stops)
+    own = [
+        x.for_search(bounds, minimum, limit) if isinstance(x, Lister | Guide) else x for x in own
+    ]
+    constraints, guide = [processor for processor in own if processor.constrains], guide_of(given)
+    if not all(isinstance(x, Guide) for x in constraints):  # A guide heeds every kind of ending.
+        has_stops = bool(len(stops) or (guide and guide.stops))
+        _check_constraints(constraints, strategy, eos_ids, has_stops)
     if any(map(ends_outputs, own)):
         eos_ids = read_eos_ids(())
     if any(processor.constrains for processor in (*own, last) if processor):
@@ -98,6 +103,11 @@ def make_call(given: Arguments, strategy: Strategy, last: Processor | None = Non
     )
     call.check(traits.vocab_size)
     return call
+
+
+def guide_of(given: Arguments) -> Guide | None:
+    """Returns the processor that stands for the constraints on the text, if there is one."""
+    return next((x for x in _processors(given["processors"]) if isinstance(x, Guide)), None)
 
 
 def read_eos_ids(eos_id: Any) -> Any:
@@ -241,9 +251,9 @@ def _check_lengths(bounds: checks.Bounds, minimum: Any, limit: Any, prefix: Pref
 
 
 def _check_constraints(
-    constraints: list[Processor], strategy: Strategy, eos_ids: Any, stops: np.ndarray
+    constraints: list[Processor], strategy: Strategy, eos_ids: Any, has_stops: bool
 ) -> None:
-    if len(stops):
+    if has_stops:
         raise ValueError(
             "stop_sequences cannot be combined with choices or automaton: they would cut "
             "outputs short."

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxbeam import rules
-from jaxbeam.api.arguments import Arguments, make_call
+from jaxbeam.api.arguments import Arguments, guide_of, make_call
 from jaxbeam.core import checks
 from jaxbeam.core.arrays import NO_TOKEN
 from jaxbeam.core.brevity import BrevityPenaltyFn
@@ -29,8 +29,11 @@ def beam_search(given: Arguments) -> Call:
 
     brevity = _brevity(given["brevity_penalty"], rule)
     selector = selectors.Selector() if given["prng_key"] is None else selectors.Sampled()
+    guide = guide_of(given)
     if given["required_phrases"] is not None:
         selector = selectors.RequiredPhrases(_phrase_sets(given["required_phrases"]))
+    elif guide and guide.quest and given["prng_key"] is None:
+        selector = selectors.RequiredText()
     strategy: Strategy = Beam(rule, selector, brevity, group_size, -(-wanted // groups))
     if not rule.has_pool:
         strategy = in_slot.InBeam(num_beams, brevity, wanted)
@@ -41,7 +44,7 @@ def beam_search(given: Arguments) -> Call:
     can_end = (
         search.eos_ids.size or search.stop_sequences.size or any(map(ends_outputs, search.trackers))
     )
-    if rule.keeps_live_apart and not can_end:
+    if rule.keeps_live_apart and not (can_end or (guide and guide.stops)):
         raise ValueError("This rule finishes hypotheses only by EOS: give an eos_id.")
     return call
 
@@ -72,7 +75,8 @@ def alternatives(given: Arguments) -> Call:
         brevity = _brevity(penalty, rule)
         each = Beam(rule, selectors.Selector(), brevity, group_size, 1)
         strategy = Groups(each, np.float32(0), groups, groups, sort=False)  # type: ignore[arg-type]
-    return make_call(given, strategy, last=Branch(floor, groups))
+    delay: Any = guide.delay if (guide := guide_of(given)) else np.int32(0)
+    return make_call(given, strategy, last=Branch(floor, delay, groups))
 
 
 def decode(given: Arguments) -> Call:

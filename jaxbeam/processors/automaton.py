@@ -10,7 +10,7 @@ from jaxbeam.core.arrays import gather, scatter
 from jaxbeam.core.pytree import per_example
 from jaxbeam.processors.base import Context, Processor, Regroupable
 
-_NEVER = np.iinfo(np.int32).max
+NEVER = np.iinfo(np.int32).max
 
 
 class _Automaton(Regroupable):
@@ -75,23 +75,24 @@ def automaton(transitions: ArrayLike, accepting: ArrayLike, *, start: ArrayLike 
         raise ValueError(f"automaton refers to state {highest}, but has only {states} states.")
     largest_id = np.flatnonzero((table >= 0).any(0)).max(initial=0)
     table = np.pad(np.where(table < 0, states, table), [(0, 1), (0, 0)], constant_values=states)
-    distance = _distances(table, np.flatnonzero(final).tolist())
-    if (distance[first] == _NEVER).any():
+    distance = distances(table, np.flatnonzero(final).tolist())
+    if (distance[first] == NEVER).any():
         raise ValueError("automaton accepts nothing: no accepting state can be reached from start.")
     small = (first, np.int32(largest_id), distance[first].max())
     return _Automaton(jnp.asarray(table), jnp.asarray(distance), *small)  # type: ignore[arg-type]
 
 
-def _distances(table: np.ndarray, accepting: list[int]) -> np.ndarray:
+def distances(table: np.ndarray, accepting: list[int]) -> np.ndarray:
+    """Returns the fewest steps from each state to an `accepting` one, or `NEVER`."""
     predecessors: list[list[int]] = [[] for _ in table]
     for state, row in enumerate(table):
         for following in np.flatnonzero(np.bincount(row)):
             predecessors[following].append(state)
-    distance = np.full(len(table), _NEVER, np.int32)
+    distance = np.full(len(table), NEVER, np.int32)
     distance[accepting] = 0
     queue = list(accepting)
     for state in queue:
-        unseen = [earlier for earlier in predecessors[state] if distance[earlier] == _NEVER]
+        unseen = [earlier for earlier in predecessors[state] if distance[earlier] == NEVER]
         distance[unseen] = distance[state] + 1
         queue += unseen
     return distance

@@ -49,11 +49,15 @@ class Prefix(Regroupable):
 
 
 class Branch(Regroupable):
-    """At the first free step, leaves group n of the beams only the n-th likeliest token."""
+    """At the first free step, leaves group n of the beams only the n-th likeliest token.
+
+    It waits `delay` steps more, in which the model finishes a prefix that was given as text.
+    """
 
     constrains = True
 
     min_prob: Array = per_example()
+    delay: Array = per_example()
     groups: int = static()
 
     def __call__(self, scores: Array, context: Context) -> Array:
@@ -64,5 +68,5 @@ class Branch(Regroupable):
         likely = (log_probs > -jnp.inf) & (log_probs >= jnp.log(self.min_prob)[:, None, None])
         group = arange(num_beams) // (num_beams // self.groups)
         allowed = jnp.where(likely, ids, NO_TOKEN)[:, 0, group, None]
-        now = (context.step == context.prefix_lengths)[:, None, None]
+        now = (context.step == context.prefix_lengths + self.delay)[:, None, None]
         return jnp.where(now & (arange(scores.shape[-1], 3) != allowed), -jnp.inf, scores)

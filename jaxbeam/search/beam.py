@@ -55,11 +55,14 @@ class Beam(Strategy):
         context, num_beams = frontier.context, self.num_beams
         # Enough that K go on even if every ending ranks first. The batch has room for the example
         # with the most endings, but each takes only as many as it would alone.
-        fewest = max(self.selector.fewest, self.rule.reach)
+        # Any number of tokens may complete a stop string. Like transformers, it then takes 2K.
+        fewest = max(self.selector.fewest, self.rule.reach, 1 if frontier.guided is None else 2)
         room = num_beams * max(fewest, 1 + context.endings.shape[-1])
         wanted = num_beams * jnp.maximum(fewest, 1 + frontier.num_endings)
         ranking = frontier.log_probs if ranking is None else ranking
         beams = candidates = self.selector.candidates(frontier, ranking, room, wanted)
+        if frontier.guided is not None:
+            beams = candidates = candidates.only(arange(room, 2) < wanted[:, None])
         if frontier.ending in (Ending.APART, Ending.NESTED):  # Any number may have ended.
             ranking = frontier.narrowed(ranking, "goes_on")
             beams = frontier.resumed(self.selector.candidates(frontier, ranking, room, wanted))
@@ -189,6 +192,7 @@ def _part(frontier: Frontier, group: Array, size: int) -> Frontier:
         beams=jax.tree.map(cut, frontier.beams),
         log_probs=jax.tree.map(cut, Scores(scores.values, scores.shift)),
         menu=frontier.menu and frontier.menu.of(slots),
+        guided=frontier.guided and frontier.guided.replace(states=cut(frontier.guided.states)),
         coverage=jax.tree.map(cut, frontier.coverage),
         key=None if key is None else jax.vmap(jax.random.fold_in, (0, None))(key, group),
         context=context.replace(history=cut(context.history), endings=cut(context.endings)),

@@ -76,16 +76,49 @@ class Merging(Selector):
         return frontier.replace(beams=beams.replace(total=merged).only(beams.live))
 
 
-class RequiredPhrases(Selector):
+class _Allocating(Selector):
     """Dynamic beam allocation (Post and Vilar, 2018).
 
     Candidates are put in banks by how many required tokens they have, and the beam takes the best
-    of each bank in turn, fullest bank first. Only a hypothesis with every phrase may end.
+    of each bank in turn, fullest bank first.
+    """
+
+    fewest = 2
+
+    def offers(self, frontier: Frontier) -> Array:
+        """Returns tokens [B, K, M] that may take each beam to a fuller bank, or -1."""
+        raise NotImplementedError
+
+    def banked(self, frontier: Frontier, beams: Beams) -> tuple[Beams, Array]:
+        """Returns those of the candidates `beams` that are allowed, and their banks."""
+        raise NotImplementedError
+
+    def candidates(self, frontier: Frontier, ranking: topk.Scores, n: int, wanted: Array) -> Beams:
+        offers = jnp.concatenate([self.offers(frontier), ranking.top_k_per_row(1)[1]], axis=-1)
+        best = super().candidates(frontier, ranking, n, wanted).only(_first(n, wanted))
+        beams = concatenate(best, frontier.extend_each(offers))
+        return _in_turns(*self.banked(frontier, beams), n).only(_first(n, wanted))
+
+
+class RequiredText(_Allocating):
+    """Looks for the phrases of a `Guide`'s quest. The guide lets nothing end without them."""
+
+    def offers(self, frontier: Frontier) -> Array:
+        assert frontier.guided is not None
+        return frontier.guided.offers()
+
+    def banked(self, frontier: Frontier, beams: Beams) -> tuple[Beams, Array]:
+        assert frontier.guided is not None
+        return beams, frontier.guided.progress(beams.parent, beams.token)
+
+
+class RequiredPhrases(_Allocating):
+    """Looks for phrases of tokens. Only a hypothesis with every phrase may end.
+
     The state is the phrases' match [B, K, C, L], and which phrases have been met [B, K, C].
     """
 
     constrains = True
-    fewest = 2
 
     table: Array = per_example(2)  # [C, L], padded with -1
 
@@ -103,24 +136,21 @@ class RequiredPhrases(Selector):
         match = phrases.advance(table, match, tokens)
         return match, met | (match & phrases.is_last(table)).any(-1)
 
-    def candidates(self, frontier: Frontier, ranking: topk.Scores, n: int, wanted: Array) -> Beams:
-        context, table = frontier.context, self.table[:, None]
-        match, met = context.state
+    def offers(self, frontier: Frontier) -> Array:
+        table, (match, met) = self.table[:, None], frontier.context.state
         progress = phrases.matched_lengths(match).max(-1, keepdims=True)
         next_tokens = jnp.take_along_axis(table, progress, axis=-1, mode="clip")[..., 0]
-        own_best = ranking.top_k_per_row(1)[1]
-        offers = jnp.concatenate([jnp.where(met, NO_TOKEN, next_tokens), own_best], axis=-1)
-        best = super().candidates(frontier, ranking, n, wanted).only(_first(n, wanted))
-        beams = concatenate(best, frontier.extend_each(offers))
+        return jnp.where(met, NO_TOKEN, next_tokens)
 
+    def banked(self, frontier: Frontier, beams: Beams) -> tuple[Beams, Array]:
+        context, table = frontier.context, self.table[:, None]
         match, met = self.update(
             beams.token, context.replace(state=take(context.state, beams.parent))
         )
         partial = jnp.where(met, 0, phrases.matched_lengths(match).max(-1)).max(-1)
         bank = count(met[..., None] & (table != NO_TOKEN), (2, 3)) + partial
         ends = beams.ended | frontier.at_limit
-        allowed = beams.only(met.all(-1) | ~ends | beams.has(Status.NAN))
-        return _in_turns(allowed, bank, n).only(_first(n, wanted))
+        return beams.only(met.all(-1) | ~ends | beams.has(Status.NAN)), bank
 
 
 def _first(n: int, wanted: Array) -> Array:

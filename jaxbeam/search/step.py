@@ -1,6 +1,8 @@
 """One step of any search: from the model's output to the next state."""
 
 import functools
+import itertools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,7 @@ from jaxbeam.core.result import SearchTree, Status
 from jaxbeam.core.topk import Scores
 from jaxbeam.processors.bans import Ban
 from jaxbeam.processors.base import Context, Processor
+from jaxbeam.processors.guide import Guide, Guided
 from jaxbeam.processors.menu import Ending, Lister, Menu
 from jaxbeam.search.listed import Listed, normalized_live
 from jaxbeam.search.state import Search, State
@@ -23,7 +26,7 @@ def advance(search: Search, state: State, logits: Array, extras: dict[str, Array
     stepping = ~state.done & (state.step >= 0)  # The others are done, or still read their prompt.
 
     attention, coverage = _coverage(search, state, extras)
-    log_probs, menu = _log_probs(search, state, logits, context)
+    log_probs, menu, tracked = _log_probs(search, state, logits, context)
     frontier = Frontier(
         beams=state.beams,
         log_probs=log_probs,
@@ -32,11 +35,14 @@ def advance(search: Search, state: State, logits: Array, extras: dict[str, Array
         coverage=coverage,
         num_endings=_num_endings(search),
         menu=menu,
+        guided=_guided(search, tracked),
     )
     beams, strategy_state = strategy.step(frontier, state.strategy_state)
     beams = _undo_failed_step(beams, state.beams, strategy.independent)
 
-    new = state.replace(beams=beams, strategy_state=strategy_state, attention=attention)
+    new = state.replace(
+        beams=beams, strategy_state=strategy_state, tracked=tracked, attention=attention
+    )
     new = _record(_follow_parents(search, new, context, stepping), extras, stepping)
     for name in ("beams", "strategy_state", "tracked", "attention", "history"):
         kept = jax.tree.map(
@@ -110,18 +116,22 @@ def _grew(state: State) -> Array:
 
 def _log_probs(
     search: Search, state: State, logits: Array, context: Context
-) -> tuple[Scores, Menu | None]:
-    """Returns the scores after the processors, and the menu that ends hypotheses, if one does."""
-    states, menus = iter(state.tracked), []
+) -> tuple[Scores, Menu | None, tuple[Any, ...]]:
+    """Returns the processed scores, any menu that ends hypotheses, and the trackers' states."""
+    tracked, places, menus = list(state.tracked), itertools.count(), []
 
     def apply(processors: tuple[Processor, ...], scores: Scores) -> Scores:
         for processor in processors:
-            own = context.replace(state=next(states))
+            own = context.replace(state=tracked[place := next(places)])
+            if isinstance(processor, Guide) and processor.quest is not None:
+                totals = state.beams.live_totals if search.strategy.ranks_beams else None
+                tracked[place] = processor.heed(scores.values, own, totals)
+                own = own.replace(state=tracked[place])
             # Menus and bans only write -inf, so they can act before the scores are spelled out.
             if isinstance(processor, Lister):
                 menus.append(processor.menu(own))
                 scores = Listed.of(scores, menus[-1])
-            elif isinstance(processor, Ban):
+            elif isinstance(processor, Ban | Guide):
                 scores = scores.banning(functools.partial(processor, context=own))
             else:
                 scores = Scores(checked_scores(processor(scores.whole(), own), logits.shape))
@@ -134,7 +144,16 @@ def _log_probs(
             normalized_live(scores, state.beams.live) if will_be_listed else scores.normalized()
         )
     scores = apply(search.on_log_probs, scores)
-    return scores, next((menu for menu in menus if menu.ending is not Ending.EOS), None)
+    return (
+        scores,
+        next((menu for menu in menus if menu.ending is not Ending.EOS), None),
+        (*tracked,),
+    )
+
+
+def _guided(search: Search, tracked: tuple[Any, ...]) -> Guided | None:
+    pairs = zip(search.trackers, tracked, strict=True)
+    return next((Guided(x, own.state) for x, own in pairs if isinstance(x, Guide)), None)
 
 
 def checked_scores(scores: Array, shape: tuple[int, ...]) -> Array:

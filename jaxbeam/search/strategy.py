@@ -13,6 +13,7 @@ from jaxbeam.core.pytree import PyTree
 from jaxbeam.core.result import Status
 from jaxbeam.core.topk import Scores
 from jaxbeam.processors.base import Context, Tracker
+from jaxbeam.processors.guide import Guided
 from jaxbeam.processors.menu import Ending, Entries, Menu
 from jaxbeam.search.listed import Listed
 
@@ -104,6 +105,7 @@ class Frontier(PyTree):
         coverage: [B, K]. The coverage penalty of each beam's children, if there is one.
         num_endings: [B]. How many EOS ids and stop sequences each example has.
         menu: Under `choices(eos=False)`, it says which tokens complete an item.
+        guided: Under constraints on the text, it says which tokens complete a stop string.
     """
 
     beams: Beams
@@ -113,6 +115,7 @@ class Frontier(PyTree):
     coverage: Array | None
     num_endings: Array
     menu: Menu | None = None
+    guided: Guided | None = None
 
     @property
     def ending(self) -> Ending:
@@ -127,7 +130,7 @@ class Frontier(PyTree):
     def extend(self, parents: Array, tokens: Array, exists: Array | bool = True) -> Beams:
         """Returns the hypotheses that add `tokens` to the beams `parents`, both [B, M].
 
-        One that takes an EOS, or completes a stop sequence or an item that needs no EOS, has ended.
+        One that takes an EOS, or completes a stop or an item that needs no EOS, has ended.
         One whose token is banned, or whose parent is not live, is empty.
         """
         log_prob = self.log_probs.at(parents, tokens)
@@ -139,8 +142,11 @@ class Frontier(PyTree):
         is_eos = ends[..., : self.context.eos_ids.shape[1]].any(-1)
         if self.menu is not None:
             ends = self._entries(parents, tokens).ends
+        stops = ends.any(-1)
+        if self.guided is not None:
+            stops |= self.guided.ends(parents, tokens, self.context)
         status = jnp.full_like(tokens, int(Status.LIVE))
-        status = jnp.where(ends.any(-1), int(Status.STOP_SEQUENCE), status)
+        status = jnp.where(stops, int(Status.STOP_SEQUENCE), status)
         status = jnp.where(is_eos, int(Status.EOS), status)
         # A NaN ranks first, as +inf, so that it reaches the loop whatever the strategy.
         status = jnp.where(total < jnp.inf, status, int(Status.NAN))
