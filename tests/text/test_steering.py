@@ -229,11 +229,11 @@ def favouring(vocabulary, *texts):
 
 def test_the_model_finishes_a_prefix_or_a_healed_prompt(vocabularies):
     vocabulary = vocabularies["byte-level"]
-    given = {"model": favouring(vocabulary, " ", "t", " cat"), "options": {"max_new_tokens": 1}}
-    assert run(vocabulary, jb.greedy, ["the c"], heal_prompt=True, **given)[0][0] == "at"
+    given = {"model": favouring(vocabulary, " ", "h", " the"), "options": {"max_new_tokens": 1}}
+    assert run(vocabulary, jb.greedy, ["a t"], heal_prompt=True, **given)[0][0] == "he"
     given["options"] = {"max_new_tokens": 2}
-    ((text, _, ids),) = run(vocabulary, jb.greedy, ["a"], forced_prefix="the c", **given)
-    assert (text, ids) == ("the cat", vocabulary.tokenizer.encode("a the cat"))
+    ((text, _, ids),) = run(vocabulary, jb.greedy, ["a"], forced_prefix="cat t", **given)
+    assert (text, ids) == ("cat the", vocabulary.tokenizer.encode("a cat the"))
 
 
 def test_a_required_word_follows_at_once_when_the_model_would_end(vocabularies):

@@ -30,7 +30,7 @@ class Reader:
     """Reads outputs as the bytes that the automata saw."""
 
     def __init__(self, vocabulary: Vocabulary, settings: Constraints) -> None:
-        self._vocabulary, self._settings = vocabulary, settings
+        self._vocabulary, self.settings = vocabulary, settings
 
     def text(self, tokens: Sequence[int], hidden: int, drops_space: bool, final: bool) -> str:
         """Returns the text or, unless the tokens are `final`, the part of it that is certain.
@@ -38,7 +38,7 @@ class Reader:
         It leaves out the first `hidden` bytes, a space after them if it `drops_space`, and all
         that follows a stop string.
         """
-        settings, data = self._settings, self._vocabulary.read(tokens)[hidden:]
+        settings, data = self.settings, self._vocabulary.read(tokens)[hidden:]
         if drops_space:
             data = data.removeprefix(b" ")
         elif settings.choices and data.startswith(b" "):
@@ -53,4 +53,4 @@ class Reader:
 
     @functools.cached_property
     def _spaced_choices(self) -> set[bytes]:
-        return {text.encode() for text in self._settings.choices or () if text.startswith(" ")}
+        return {text.encode() for text in self.settings.choices or () if text.startswith(" ")}

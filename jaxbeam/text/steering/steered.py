@@ -31,6 +31,8 @@ class Steered:
         vocabulary: The tokens.
         reader: None if nothing is asked of the text.
         hidden: For each prompt, how many bytes come before the text, and whether a space may too.
+        omitted: For each prompt, the forced tokens that its results leave out, if they do.
+        merges_texts: Hypotheses that differ only in their spelling are one result.
     """
 
     prompts: list[list[int]]
@@ -39,18 +41,31 @@ class Steered:
     vocabulary: Vocabulary
     reader: reading.Reader | None = None
     hidden: Sequence[tuple[int, bool]] = ()
+    omitted: Sequence[list[int]] = ()
+    merges_texts: bool = False
 
     def text(self, index: int, tokens: Sequence[int], plain: Decode) -> str:
         """Returns the text of a hypothesis of input `index`. `plain` is transformers' decoding."""
         if self.reader is None:
             return plain(tokens)
-        return self.reader.text(tokens, *self.hidden[index], final=True)
+        return self._read(index, tokens, final=True)
 
     def settled_text(self, index: int, tokens: Sequence[int], plain: Decode) -> str:
         """Returns the start of `text` that no later token can change, in whole characters."""
         if self.reader is None:
             return reading.settled_plainly(self.vocabulary, tokens, plain)
-        return self.reader.text(tokens, *self.hidden[index], final=False)
+        return self._read(index, tokens, final=False)
+
+    def without_prefix(self) -> Self:
+        """Returns the same for a search with `return_prefix=False`."""
+        return dataclasses.replace(self, omitted=self.keywords.get("forced_prefix", ()))
+
+    def _read(self, index: int, tokens: Sequence[int], final: bool) -> str:
+        assert self.reader is not None
+        if not self.omitted:
+            return self.reader.text(tokens, *self.hidden[index], final)
+        whole = self.reader.text([*self.omitted[index], *tokens], *self.hidden[index], final)
+        return whole[len(self.reader.settings.forced) :]
 
 
 def steer(
@@ -88,7 +103,9 @@ def steer(
         chain.append(_reward(vocabulary, settings, openings))
     cut = [list(ids[:-1] if x.healed else ids) for ids, x in zip(prompts, openings, strict=True)]
     hidden = [start.hidden for start in each]
-    return Steered(cut, keywords, chain, vocabulary, reading.Reader(vocabulary, settings), hidden)
+    reader = reading.Reader(vocabulary, settings)
+    merges_texts = settings.given(*_GUIDED, "boost", "choices", "forced_prefix") != ["stop"]
+    return Steered(cut, keywords, chain, vocabulary, reader, hidden, merges_texts=merges_texts)
 
 
 class _Start(NamedTuple):
