@@ -53,7 +53,7 @@ class Plan:
             limits = np.reshape(self.keywords["max_new_tokens"], (-1, 1))
             status = np.where((status == Status.EOS) & (lengths == limits), Status.LENGTH, status)
         plain = self._plain(is_whole=True)
-        return [
+        each = [
             Hypotheses(
                 Hypothesis(self.steered.text(b, ids, plain), ids, float(score), Status(why))
                 for ids, score, why in zip(outputs, scores[b][found], status[b][found], strict=True)
@@ -62,6 +62,8 @@ class Plan:
                 zip(result.to_lists(), status != Status.EMPTY, strict=True)
             )
         ]
+        draws_apart = self.search is keywords.SEARCHES["sample"] and "replace" not in self.keywords
+        return list(map(_distinct, each)) if self.steered.merges_texts and not draws_apart else each
 
     def stream(self) -> Iterator[tuple[str, Hypotheses | None]]:
         """Yields a lone prompt's best text piece by piece and, with the last, its hypotheses."""
@@ -115,6 +117,7 @@ def plan(
     steered = steering.steer(
         parts.vocabulary, steering.Constraints(**asked), prompts, continues_prompt
     )
+    steered = steered if native.get("return_prefix", True) else steered.without_prefix()
     prompts = steered.prompts
     options = {"return_extras": False} | keywords.of_strategy(values, numbers) | steered.keywords
     openings = [[first] if first is not None and len(ids) == 1 else [] for ids in prompts]
@@ -185,6 +188,12 @@ def run_together(calls: Sequence[Call]) -> list[Result]:
     while len(scheduler):
         results |= {news.name: news.result for news in scheduler.step()}
     return [results[name] for name in names]
+
+
+def _distinct(hypotheses: Hypotheses) -> Hypotheses:
+    """Keeps the best spelling of each text."""
+    best = {x.text: x for x in reversed(hypotheses)}
+    return Hypotheses(x for x in hypotheses if best[x.text] is x)
 
 
 def _shared_or_each(numbers: list[int]) -> int | list[int]:
