@@ -9,7 +9,6 @@ from typing import Any
 
 from jaxbeam import models
 from jaxbeam.adapters.ensemble import ensemble
-from jaxbeam.api.arguments import read_eos_ids
 from jaxbeam.core.model import Model
 from jaxbeam.engine.prompt_cache import PromptCache
 from jaxbeam.models.checkpoint import Checkpoint
@@ -31,8 +30,7 @@ class Parts:
 
     @functools.cached_property
     def vocabulary(self) -> steering.Vocabulary:
-        eos_ids = read_eos_ids(self.model.traits.eos_id).tolist()
-        return steering.Vocabulary(self.tokenizer.inner, self.vocab_size, eos_ids)
+        return steering.Vocabulary(self.tokenizer.inner, self.vocab_size, self.model.traits.eos_id)
 
     @functools.cached_property
     def prompt_cache(self) -> PromptCache:

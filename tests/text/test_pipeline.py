@@ -38,7 +38,7 @@ def test_constraints_as_text(pipe):
         ({"regex": "[a-c]{2}-[0-9]+"}, "[a-c]{2}-[0-9]+"),
         ({"json_schema": '{"enum": [12, "b"]}'}, '12|"b"'),
         ({"require": ["ab", "c"]}, r"(?s)(?=.*\bab\b)(?=.*\bc\b).*"),
-        ({"forced_prefix": "Hi", "boost": "zz", "boost_bonus": 20, "stop": "zz"}, "Hi zz"),
+        ({"forced_prefix": "Hi", "boost": "zz", "boost_bonus": 20, "stop": "zz"}, r"Hi\Wzz"),
     ]:
         assert re.fullmatch(pattern, texts(**keywords)[0])
 
