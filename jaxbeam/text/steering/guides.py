@@ -43,7 +43,7 @@ def blank(size: int) -> Guide:
     return _guide(np.zeros(size, np.uint16), np.zeros((1, 1)), nothing, _STOP_ENTRIES, False)
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=32)
 def guide(
     vocabulary: Vocabulary, settings: Constraints, leads: tuple[Lead, ...], requires_ids: bool
 ) -> Guide:
@@ -164,7 +164,7 @@ def _quest(
     )
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=32)
 def reward(vocabulary: Vocabulary, texts: Sequence[str]) -> Reward:
     """Returns the processor that pays 1 for each token of the usual spelling of `texts`."""
     finder = phrases.finder(phrases.as_words(vocabulary, "boost", texts)[0])

@@ -15,6 +15,8 @@ from jaxbeam.text.steering.vocabulary import Vocabulary
 BETWEEN_WORDS, IN_WORD = 1, 2
 """The two states in which no phrase has begun."""
 
+_BYTES_PER_LOT = 4000
+
 
 class Phrase(NamedTuple):
     """Bytes to find.
@@ -60,8 +62,10 @@ def finder(phrases: Sequence[Phrase]) -> Finder:
     most = 3 + 2 * sum(len(phrase.text) for phrase in phrases)
     found, unsure, partial, offers = np.zeros((4, most), np.int32)
     offers[:] = NO_TOKEN
+    heeds_words = any(phrase.starts_word for phrase in phrases)
     for phrase in phrases:
-        for state in (BETWEEN_WORDS,) if phrase.starts_word else (BETWEEN_WORDS, IN_WORD):
+        in_word_too = heeds_words and not phrase.starts_word
+        for state in (BETWEEN_WORDS, IN_WORD) if in_word_too else (BETWEEN_WORDS,):
             for byte, points, offer in itertools.zip_longest(*phrase[:1], *phrase[4:]):
                 if (state := children[state].setdefault(byte, len(children))) == len(children):
                     children.append({})
@@ -74,7 +78,8 @@ def finder(phrases: Sequence[Phrase]) -> Finder:
 
     table = np.zeros((len(children), 256), np.int32)
     # Each state is queued with the row of the longest match that is left if its own fails.
-    queue = [(root, np.where(words.LETTERS, IN_WORD, BETWEEN_WORDS)) for root in (1, 2)]
+    roots = (BETWEEN_WORDS, IN_WORD) if heeds_words else (BETWEEN_WORDS,)
+    queue = [(root, np.where(words.LETTERS, roots[-1], BETWEEN_WORDS)) for root in roots]
     for root, row in queue:
         row[0x80:0xC0] = root  # These bytes go on with a character.
     for state, fallback in queue:
@@ -86,9 +91,19 @@ def finder(phrases: Sequence[Phrase]) -> Finder:
             if partial[shorter] > partial[child]:
                 partial[child], offers[child] = partial[shorter], offers[shorter]
             queue.append((child, table[shorter]))
-    size = len(table)
+    table[IN_WORD], size = table[roots[-1]], len(table)
     automaton = Automaton(table, found[:size] > 0, BETWEEN_WORDS)
     return Finder(automaton, found[:size], unsure[:size], partial[:size], offers[:size])
+
+
+def in_lots(texts: Sequence[str]) -> list[tuple[str, ...]]:
+    """Splits a long list, since a table grows with the square of its phrases."""
+    lots: dict[int, list[str]] = {}
+    size = 0
+    for text in sorted(texts):
+        lots.setdefault(size // _BYTES_PER_LOT, []).append(text)
+        size += len(text.encode())
+    return list(map(tuple, lots.values()))
 
 
 def anywhere(texts: Sequence[str]) -> Automaton:
@@ -142,8 +157,8 @@ def requirement(vocabulary: Vocabulary, text: str, whole: bool) -> Requirement:
     is_met = accepting[:, None] & ~((unsure > 0)[:, None] & words.LETTERS)
     table = np.vstack([np.where(is_met, met, table), np.full(256, met)])
     accepting = np.append(accepting, True)
-    progress = np.append(np.maximum(found, partial), len(tokens))
-    offers = np.append(np.where(offers == NO_TOKEN, tokens[0], offers), NO_TOKEN)
+    progress = np.append(np.maximum(found, partial), np.int32(len(tokens)))
+    offers = np.append(np.where(offers == NO_TOKEN, tokens[0], offers), np.int32(NO_TOKEN))
     # At the start of a text or after a bracket, the phrase comes without its space.
     bare = np.full_like(offers, vocabulary.spell("require", [text.encode()])[0][0])
     both = np.where(accepting[:, None], NO_TOKEN, np.stack([offers, bare], axis=1))

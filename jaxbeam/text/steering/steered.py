@@ -100,7 +100,8 @@ def steer(
         else:
             chain = _guide(vocabulary, guided, each, "required_phrases" in keywords)
     if settings.boost:
-        chain.append(_reward(vocabulary, settings, openings))
+        lots = phrases.in_lots(settings.boost)
+        chain += [_reward(vocabulary, lot, settings.boost_bonus, openings) for lot in lots]
     cut = [list(ids[:-1] if x.healed else ids) for ids, x in zip(prompts, openings, strict=True)]
     hidden = [start.hidden for start in each]
     reader = reading.Reader(vocabulary, settings)
@@ -150,26 +151,30 @@ def _keywords(
 def _guide(
     vocabulary: Vocabulary, settings: Constraints, starts: Sequence[_Start], requires_ids: bool
 ) -> list[Processor]:
-    """Returns the guide, if one is needed. With `requires_ids`, the search finds the phrases."""
+    """Returns the guides that are needed. With `requires_ids`, the search finds the phrases."""
     leads = {lead: row for row, lead in enumerate(dict.fromkeys(x.lead for x in starts))}
     if not (settings.given(*_GUIDED) or any(lead.token for lead in leads)):
         return []
-    guide = guides.guide(vocabulary, settings, tuple(leads), requires_ids)
+    first, *others = phrases.in_lots(settings.suppress or ()) or [None]
+    shares = [dataclasses.replace(settings, suppress=first)]
+    shares += [Constraints(suppress=lot, forced_prefix=settings.forced or None) for lot in others]
+    made = [guides.guide(vocabulary, share, tuple(leads), requires_ids) for share in shares]
     rows = np.array([leads[start.lead] for start in starts])
     forced = np.int32([len(start.prefix) if settings.forced else 0 for start in starts])
     delay = np.int32(bool(settings.forced) and not settings.forced.endswith(" "))
-    shortest = guide.shortest[rows] + forced
-    return [guide.replace(start=guide.start[rows], shortest=shortest, delay=delay)]
+    return [
+        x.replace(start=x.start[rows], shortest=x.shortest[rows] + forced, delay=delay) for x in made
+    ]
 
 
 def _reward(
-    vocabulary: Vocabulary, settings: Constraints, openings: Sequence[Opening]
+    vocabulary: Vocabulary, texts: tuple[str, ...], bonus: float | None, openings: Sequence[Opening]
 ) -> Processor:
-    bonus = 1.0 if settings.boost_bonus is None else settings.boost_bonus
+    amount = checks.positive("boost_bonus", 1.0 if bonus is None else bonus)
     with _refusing_size("boost"):
-        reward = guides.reward(vocabulary, settings.boost)
+        reward = guides.reward(vocabulary, texts)
     roots = [phrases.IN_WORD if x.in_word else phrases.BETWEEN_WORDS for x in openings]
-    return reward.replace(start=np.int32(roots), bonus=checks.positive("boost_bonus", bonus))
+    return reward.replace(start=np.int32(roots), bonus=amount)
 
 
 @contextlib.contextmanager
