@@ -1,6 +1,7 @@
 """Attention in which an example's beams share one set of keys."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +13,17 @@ from jaxbeam.core.arrays import arange
 HIDDEN = float(np.finfo(np.float32).min)
 """The score of a key that is not seen. It is finite, so that seeing none gives no NaN."""
 
-_MOST_QUERIES = 256  # Longer prompts attend in pieces, so that memory grows linearly.
+_MOST_QUERIES = 256
 
 
 def attend(
     queries: Array,
     keys: Array,
     values: Array,
-    visible: Array,
+    visible: Array | None,
     bias: Array | None = None,
     soft_cap: float | None = None,
+    most_queries: int = _MOST_QUERIES,
 ) -> tuple[Array, Array]:
     """Attends with the beams on the query axis, which makes it one matrix product per head.
 
@@ -29,15 +31,16 @@ def attend(
         queries: [rows, t, H, D], already scaled.
         keys: [B, G, S, D]. Each of the G key heads serves H / G query heads.
         values: [B, G, S, D].
-        visible: Boolean; broadcasts to [B, H, K, t, S].
+        visible: Boolean; broadcasts to [B, H, K, t, S]. With None, every key is.
         bias: Added to the scores; broadcasts likewise.
         soft_cap: Bounds the scores before that, as `capped` does.
+        most_queries: With a larger t it attends in pieces, so that memory grows linearly.
 
     Returns:
         The output [rows, t, H, D], and the first head's weights, [rows, t, S].
     """
     rows, steps, heads, head_dim = queries.shape
-    if steps > _MOST_QUERIES:
+    if steps > most_queries:
         return _attend_in_pieces(queries, keys, values, visible, bias, soft_cap)
     batch, groups, slots, _ = keys.shape
     by_head = queries.reshape(batch, -1, heads, head_dim).swapaxes(1, 2)
@@ -45,7 +48,7 @@ def attend(
     scores = capped(scores, soft_cap).reshape(batch, heads, -1, steps, slots)
     if bias is not None:
         scores += bias.astype(jnp.float32)
-    weights = jax.nn.softmax(jnp.where(visible, scores, HIDDEN))
+    weights = jax.nn.softmax(scores if visible is None else jnp.where(visible, scores, HIDDEN))
     mixed = product("bgqs,bgsd->bgqd", weights.reshape(batch, groups, -1, slots), values)
     output = mixed.reshape(batch, heads, -1, head_dim).swapaxes(1, 2).reshape(queries.shape)
     return output.astype(queries.dtype), weights[:, 0].reshape(rows, steps, slots)
@@ -95,7 +98,7 @@ def _attend_in_pieces(
     queries: Array,
     keys: Array,
     values: Array,
-    visible: Array,
+    visible: Array | None,
     bias: Array | None,
     soft_cap: float | None,
 ) -> tuple[Array, Array]:
@@ -104,11 +107,10 @@ def _attend_in_pieces(
     size = -(-steps // pieces)
 
     def piece(index: Array) -> tuple[Array, Array]:
-        def cut(x: Array, axis: int) -> Array:
-            return x if x.shape[axis] == 1 else jnp.take(x, index, axis, mode="clip")
+        def cut(x: Any, axis: int) -> Any:
+            return x if x is None or x.shape[axis] == 1 else jnp.take(x, index, axis, mode="clip")
 
-        piece_bias = None if bias is None else cut(bias, 3)
-        return attend(cut(queries, 1), keys, values, cut(visible, 3), piece_bias, soft_cap)
+        return attend(cut(queries, 1), keys, values, cut(visible, 3), cut(bias, 3), soft_cap)
 
     def join(parts: Array) -> Array:
         return parts.swapaxes(0, 1).reshape(parts.shape[1], -1, *parts.shape[3:])[:, :steps]

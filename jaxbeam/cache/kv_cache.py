@@ -35,7 +35,7 @@ class SourceCache(CacheNode):
     def batch_axis(self) -> int:
         return self.keys.ndim - 4  # Scanned layers add leading axes.
 
-    def attend(self, queries: Array, visible: Array) -> tuple[Array, Array]:
+    def attend(self, queries: Array, visible: Array | None) -> tuple[Array, Array]:
         """Attends with scaled `queries` [rows, t, H, D]. `visible` broadcasts to [B, H, K, t, S].
 
         Returns:

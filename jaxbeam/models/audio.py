@@ -20,13 +20,13 @@ class Convolution(Block):
     bias: Any
     stride: int = static(default=1)
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, dtype: Any) -> Array:
         # One matrix product is several times as fast as XLA's convolution on a CPU.
         taps, frames = len(self.kernel), x.shape[1]
         padded = jnp.pad(x, [(0, 0), (taps // 2, taps // 2), (0, 0)])
         seen = jnp.concatenate([padded[:, i : i + frames : self.stride] for i in range(taps)], -1)
-        weights = {"kernel": self.kernel.reshape(seen.shape[-1], -1), "bias": self.bias}
-        return ACTIVATIONS["gelu"](project(seen, weights))
+        kernel = self.kernel.reshape(seen.shape[-1], -1).astype(dtype)
+        return ACTIVATIONS["gelu"](project(seen, {"kernel": kernel, "bias": self.bias}))
 
 
 class AudioEmbedding(Block):
@@ -47,8 +47,8 @@ class AudioEmbedding(Block):
             f"its feature extractor gives them; got {got}."
         )
 
-    def __call__(self, features: Array) -> Array:
+    def __call__(self, features: Array, dtype: Any) -> Array:
         x = features.swapaxes(1, 2)
         for convolution in self.convolutions:
-            x = convolution(x)
+            x = convolution(x, dtype)
         return x

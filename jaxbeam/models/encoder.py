@@ -1,5 +1,8 @@
 """Runs an encoder, in memory that grows linearly with the source."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,8 +14,13 @@ from jaxbeam.models.blocks import Layer, Stack, normed
 from jaxbeam.models.pieces import Piece, Pieces
 
 
-def encode(encoder: Stack, embedded: Array, tokens: Tokens | None, pieces: Pieces) -> Array:
-    """Maps embeddings [B, S, d_model], of `tokens` or of features, to what the decoder sees."""
+def encode(
+    encoder: Stack, embedded: Array, tokens: Tokens | None, pieces: Pieces, dtype: Any
+) -> Array:
+    """Maps embeddings [B, S, d_model], of `tokens` or of features, to what the decoder sees.
+
+    Attention multiplies in `dtype`.
+    """
     width, bias = embedded.shape[1], None
     positions = arange(width, 2)
     if tokens is not None and encoder.unplaced_id is not None:
@@ -22,14 +30,16 @@ def encode(encoder: Stack, embedded: Array, tokens: Tokens | None, pieces: Piece
         # It depends only on distances, so every piece's is a slice of this one, [..., size, 2 S].
         distances = arange(pieces.size, 3).swapaxes(1, 2) - arange(2 * width, 3) + width
         bias = encoder.relative_bias(distances, bidirectional=True)
-    visible = jnp.ones((1, width), jnp.bool_) if tokens is None else tokens.mask
+    visible = None if tokens is None else tokens.mask[:, None, None, None]
     for layer in encoder.layers:
-        x = _layer(layer, x, visible[:, None, None, None], bias, pieces)
+        x = _layer(layer, x, visible, bias, pieces, dtype)
     return normed(encoder.final_norm, x)
 
 
-@jax.jit
-def _layer(layer: Layer, x: Array, visible: Array, bias: Array | None, pieces: Pieces) -> Array:
+@functools.partial(jax.jit, static_argnames="dtype")  # Like layers are traced once.
+def _layer(
+    layer: Layer, x: Array, visible: Array | None, bias: Array | None, pieces: Pieces, dtype: Any
+) -> Array:
     block, width = layer.attention, pieces.width
 
     def inputs(piece: Piece) -> tuple[Array, Array, Array]:
@@ -37,13 +47,15 @@ def _layer(layer: Layer, x: Array, visible: Array, bias: Array | None, pieces: P
         return block.inputs(piece.of(x), piece.start + arange(piece.size, 2), terms=3)
 
     queries, keys, values = pieces.map(inputs, x)
-    keys, values = keys.swapaxes(1, 2), values.swapaxes(1, 2)
+    keys, values = (y.swapaxes(1, 2).astype(dtype) for y in (keys, values))
 
     def output(piece: Piece) -> Array:
         own = (
             None if bias is None else lax.dynamic_slice_in_dim(bias, width - piece.start, width, 4)
         )
-        mixed, _ = attention.attend(piece.of(queries), keys, values, visible, own, block.soft_cap)
+        mixed, _ = attention.attend(
+            piece.of(queries), keys, values, visible, own, block.soft_cap, piece.size
+        )
         return layer.feed_forward(block.output(piece.of(x), mixed))
 
     return pieces.map(output, x)

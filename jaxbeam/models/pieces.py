@@ -1,5 +1,6 @@
 """Reads sequences piece by piece, so that one program serves every length and skips the padding."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -40,6 +41,11 @@ class Pieces(PyTree):
     width: int = static()
     size: int = static()
     used: Array | None = None
+
+    @classmethod
+    def of_at_most(cls, width: int, size: int) -> Self:
+        """Returns the fewest pieces of at most this `size` that cover the whole width."""
+        return cls(width, math.ceil(width / math.ceil(width / size)))
 
     @classmethod
     def skipping_padding(cls, batch: int, width: int, used: Array) -> Self:
