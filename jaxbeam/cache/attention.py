@@ -13,7 +13,7 @@ from jaxbeam.core.arrays import arange
 HIDDEN = float(np.finfo(np.float32).min)
 """The score of a key that is not seen. It is finite, so that seeing none gives no NaN."""
 
-_MOST_QUERIES = 256
+MOST_QUERIES = 256
 
 
 def attend(
@@ -23,7 +23,7 @@ def attend(
     visible: Array | None,
     bias: Array | None = None,
     soft_cap: float | None = None,
-    most_queries: int = _MOST_QUERIES,
+    most_queries: int = MOST_QUERIES,
 ) -> tuple[Array, Array]:
     """Attends with the beams on the query axis, which makes it one matrix product per head.
 
@@ -103,7 +103,7 @@ def _attend_in_pieces(
     soft_cap: float | None,
 ) -> tuple[Array, Array]:
     steps = queries.shape[1]
-    pieces = -(-steps // _MOST_QUERIES)
+    pieces = -(-steps // MOST_QUERIES)
     size = -(-steps // pieces)
 
     def piece(index: Array) -> tuple[Array, Array]:

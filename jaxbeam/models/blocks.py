@@ -105,9 +105,13 @@ class Attention(Block):
     window: int | None = static(default=None)
     soft_cap: float | None = static(default=None)
 
-    def inputs(self, x: Array, positions: Array, terms: int = 2) -> tuple[Array, Array, Array]:
+    def project(self, x: Array, terms: int = 2) -> Array:
+        """Returns the queries, keys and values side by side, [rows, t, (H + 2 G) × D]."""
+        return project(self.norms.enter(x), self.qkv, terms)
+
+    def split(self, projected: Array, positions: Array) -> tuple[Array, Array, Array]:
         """Returns scaled queries [rows, t, H, D], and keys and values [rows, t, G, D]."""
-        heads = _split_heads(project(self.norms.enter(x), self.qkv, terms), self.head_dim)
+        heads = _split_heads(projected, self.head_dim)
         ends = [self.num_heads, self.num_heads + self.num_kv_heads]
         queries, keys, values = jnp.split(heads, ends, axis=2)
         queries = _scaled(normed(self.query_norm, queries), self.query_scale)
@@ -118,7 +122,7 @@ class Attention(Block):
         return queries, keys, values
 
     def output(self, x: Array, mixed: Array) -> Array:
-        """Returns `x` after the heads have given `mixed` [rows, t, H, D]."""
+        """Returns `x` after the heads have given `mixed` [rows, t, ...]."""
         return self.norms.leave(x, project(_join_heads(mixed), self.out))
 
 
@@ -141,9 +145,9 @@ class CrossAttention(Block):
     head_dim: int = static()
     query_scale: float | None = static(default=None)
 
-    def keys_and_values(self, encoded: Array) -> list[Array]:
-        """Returns both as [B, S, G, D]."""
-        return jnp.split(_split_heads(project(encoded, self.kv), self.head_dim), 2, axis=2)
+    def split(self, projected: Array) -> list[Array]:
+        """Returns the keys and values that `kv` has given, as [B, S, G, D]."""
+        return jnp.split(_split_heads(projected, self.head_dim), 2, axis=2)
 
     def queries(self, x: Array) -> Array:
         """Returns scaled queries [rows, t, H, D]."""
@@ -151,7 +155,7 @@ class CrossAttention(Block):
         return _scaled(heads, self.query_scale)
 
     def output(self, x: Array, mixed: Array) -> Array:
-        """Returns `x` after the heads have given `mixed` [rows, t, H, D]."""
+        """Returns `x` after the heads have given `mixed` [rows, t, ...]."""
         return self.norms.leave(x, project(_join_heads(mixed), self.out))
 
 

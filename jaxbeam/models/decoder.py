@@ -31,7 +31,7 @@ def decode(
     bias = decoder.relative_bias and decoder.relative_bias(claim.distances, bidirectional=False)
     for index, layer in enumerate(decoder.layers):
         block, cross = layer.attention, layer.cross_attention
-        inputs = claim.within(block.window), *block.inputs(x, claim.positions)
+        inputs = claim.within(block.window), *block.split(block.project(x), claim.positions)
         mixed, past = past.attend(*inputs, layer=index, bias=bias, soft_cap=block.soft_cap)
         x = block.output(x, mixed)
         if cross is not None and source is not None:

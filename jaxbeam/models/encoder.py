@@ -10,14 +10,16 @@ from jax import Array, lax
 from jaxbeam.cache import attention
 from jaxbeam.core.arrays import arange
 from jaxbeam.core.model import Tokens
-from jaxbeam.models.blocks import Layer, Stack, normed
+from jaxbeam.models.blocks import Attention, Layer, Stack, normed
+from jaxbeam.models.layout import Layout
 from jaxbeam.models.pieces import Piece, Pieces
+from jaxbeam.models.products import num_outputs
 
 
 def encode(
-    encoder: Stack, embedded: Array, tokens: Tokens | None, pieces: Pieces, dtype: Any
+    encoder: Stack, embedded: Array, tokens: Tokens | None, layout: Layout, dtype: Any
 ) -> Array:
-    """Maps embeddings [B, S, d_model], of `tokens` or of features, to what the decoder sees.
+    """Maps embeddings [B, S, d_model], of `tokens` or of features, to the packed output.
 
     Attention multiplies in `dtype`.
     """
@@ -25,37 +27,50 @@ def encode(
     positions = arange(width, 2)
     if tokens is not None and encoder.unplaced_id is not None:
         positions = jnp.cumsum(tokens.ids != encoder.unplaced_id, 1, jnp.int32) - 1
-    x = encoder.enter(embedded, positions, tokens and tokens.ids)
+    x = layout.pack(encoder.enter(embedded, positions, tokens and tokens.ids))
     if encoder.relative_bias is not None:
         # It depends only on distances, so every piece's is a slice of this one, [..., size, 2 S].
-        distances = arange(pieces.size, 3).swapaxes(1, 2) - arange(2 * width, 3) + width
+        distances = arange(layout.queries.size, 3).swapaxes(1, 2) - arange(2 * width, 3) + width
         bias = encoder.relative_bias(distances, bidirectional=True)
     visible = None if tokens is None else tokens.mask[:, None, None, None]
     for layer in encoder.layers:
-        x = _layer(layer, x, visible, bias, pieces, dtype)
+        x = _layer(layer, x, visible, bias, layout, dtype)
     return normed(encoder.final_norm, x)
 
 
-@functools.partial(jax.jit, static_argnames="dtype")  # Like layers are traced once.
+@functools.partial(jax.jit, static_argnames="dtype")  # Like layers are then traced once.
 def _layer(
-    layer: Layer, x: Array, visible: Array | None, bias: Array | None, pieces: Pieces, dtype: Any
+    layer: Layer, x: Array, visible: Array | None, bias: Array | None, layout: Layout, dtype: Any
 ) -> Array:
-    block, width = layer.attention, pieces.width
+    block, pieces = layer.attention, layout.tokens
+    # The softmax magnifies an error in these, and every later step inherits it: a third term.
+    inputs = pieces.map(lambda piece: block.project(piece.of(x), 3), x, num_outputs(block.qkv))
+    mixed = layout.pack(_attend(block, layout.unpack(inputs), visible, bias, layout.queries, dtype))
+    return pieces.map(
+        lambda piece: layer.feed_forward(block.output(piece.of(x), piece.of(mixed))), x, x.shape[2]
+    )
 
-    def inputs(piece: Piece) -> tuple[Array, Array, Array]:
-        # The softmax magnifies an error in these, and every later step inherits it.
-        return block.inputs(piece.of(x), piece.start + arange(piece.size, 2), terms=3)
 
-    queries, keys, values = pieces.map(inputs, x)
-    keys, values = (y.swapaxes(1, 2).astype(dtype) for y in (keys, values))
+def _attend(
+    block: Attention,
+    inputs: Array,
+    visible: Array | None,
+    bias: Array | None,
+    pieces: Pieces,
+    dtype: Any,
+) -> Array:
+    """Maps the projected `inputs` [B, S, ...] to the heads' outputs, [B, S, H × D]."""
+    batch, width, _ = inputs.shape
+    by_head = [x.swapaxes(1, 2).astype(dtype) for x in block.split(inputs, arange(width, 2))]
+    # XLA would fold the transposes into the products, and then has no bfloat16 kernel for them.
+    queries, keys, values = by_head if dtype == jnp.float32 else lax.optimization_barrier(by_head)
 
-    def output(piece: Piece) -> Array:
-        own = (
-            None if bias is None else lax.dynamic_slice_in_dim(bias, width - piece.start, width, 4)
-        )
-        mixed, _ = attention.attend(
-            piece.of(queries), keys, values, visible, own, block.soft_cap, piece.size
-        )
-        return layer.feed_forward(block.output(piece.of(x), mixed))
+    def attend(piece: Piece) -> Array:
+        own = bias
+        if bias is not None:
+            own = lax.dynamic_slice_in_dim(bias, width - piece.start, width, axis=4)
+        part = piece.of(queries, axis=2).swapaxes(1, 2)
+        mixed, _ = attention.attend(part, keys, values, visible, own, block.soft_cap, piece.size)
+        return mixed.reshape(batch, piece.size, -1).astype(jnp.float32)
 
-    return pieces.map(output, x)
+    return pieces.map(attend, inputs, block.num_heads * block.head_dim)

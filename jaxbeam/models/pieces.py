@@ -4,11 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbeam.core.arrays import varying_like
 from jaxbeam.core.pytree import PyTree, static
 
 Tree = TypeVar("Tree")
@@ -65,24 +63,16 @@ class Pieces(PyTree):
         used = self.width if self.used is None else self.used
         return lax.fori_loop(first, (used + self.size - 1) // self.size, call, carry)
 
-    def map(self, fn: Callable[[Piece], Tree], like: Any) -> Tree:
-        """Returns arrays [B, width, ...], of which `fn` gives each piece. Unused ones are zero.
+    def map(self, fn: Callable[[Piece], Array], like: Array, features: int) -> Array:
+        """Returns [B, width, features], of which `fn` gives each piece.
 
-        `like` is what `fn` reads, in case that differs between the devices of a `shard_map`.
+        Unused pieces repeat a column of `like` [B, width, M]. If they were zeros, XLA would make
+        every layer's array at the very start, and hold them all.
         """
         if self.size == self.width:
             return fn(Piece(0, self.width))
-        part = jax.jit(lambda start: fn(Piece(start, self.size)), inline=True)  # traced only once
 
-        def empty(x: Any) -> Array:
-            return jnp.zeros((x.shape[0], self.width, *x.shape[2:]), x.dtype)
+        def write(piece: Piece, whole: Array) -> Array:
+            return lax.dynamic_update_slice_in_dim(whole, fn(piece), piece.start, axis=1)
 
-        def write(piece: Piece, whole: Tree) -> Tree:
-            return jax.tree.map(
-                lambda x, new: lax.dynamic_update_slice_in_dim(x, new, piece.start, axis=1),
-                whole,
-                part(piece.start),
-            )
-
-        shapes = part.eval_shape(jax.ShapeDtypeStruct((), jnp.int32))
-        return self.fold(write, varying_like(jax.tree.map(empty, shapes), like))
+        return self.fold(write, jnp.broadcast_to(like[..., :1], (*like.shape[:2], features)))

@@ -43,6 +43,13 @@ def project(x: Array, weights: Mapping[str, Array], terms: int = 2) -> Array:
     return y.reshape(*x.shape[:-1], -1)
 
 
+def num_outputs(weights: Mapping[str, Array]) -> int:
+    """Returns the size of what `project` gives with these weights."""
+    if "kernel" in weights:
+        return weights["kernel"].shape[1]
+    return len(weights["exact" if "exact" in weights else "by_output"])
+
+
 def project_logits(x: Array, head: Mapping[str, Any]) -> Array:
     """`project`, for an output projection that loading may have taken apart."""
     if "channels" not in head:
