@@ -122,7 +122,6 @@ def _marian(config: Config) -> Blueprint:
 
     blueprint, source_size = _describe(config, False, inputs), config.size("vocab_size")
     if config.flag("share_encoder_decoder_embeddings", True):
-        config.expect(decoder_vocab_size=source_size)
         return blueprint
     size, is_tied = (
         config.size("decoder_vocab_size", source_size),
@@ -163,7 +162,7 @@ BART = Family(
 )
 MBART = Family(
     lambda config: _bart(config, norm_first=True),
-    ["MBartForConditionalGeneration"],
+    ["MBartForConditionalGeneration", "BartForConditionalGeneration"],
     _BART | {"bos_token_id": 0},
 )
 MARIAN = Family(
