@@ -14,6 +14,7 @@ from jax import Array
 from jaxbeam.core import checks
 from jaxbeam.core.arrays import NO_TOKEN, arange, gather, resize, scatter, take
 from jaxbeam.core.pytree import PyTree, per_example, static
+from jaxbeam.core.topk import Scores
 from jaxbeam.processors.base import Context, Regroupable
 
 CONTROL = 0
@@ -158,7 +159,7 @@ class Guide(_Follower):
 
     def init(self, context: Context) -> Place:
         states = self.first(context)
-        return Place(states, self.quest and jnp.full_like(states, _NO_DEADLINE))
+        return Place(states, jnp.full_like(states, _NO_DEADLINE) if self.quest else None)
 
     def update(self, tokens: Array, context: Context) -> Place:
         place, is_free = context.state, _is_free(context)
@@ -170,19 +171,20 @@ class Guide(_Follower):
         """Marks the `tokens` that end their hypotheses after `states`, both [B, M]."""
         return (self.after(states, tokens) == self.stop[:, None]) & _is_free(context)
 
-    def heed(self, scores: Array, context: Context, totals: Array | None) -> Place:
-        """Returns the state with a deadline for each beam that the model would like to end.
+    def heed(self, scores: Scores, context: Context, totals: Array | None) -> Place:
+        """Returns the state with a deadline for each beam that is more likely to end than not.
 
         A model that may not end invents text, so such a beam takes the shortest way to its goal.
         Beams that compete by their `totals` would also gain by spreading a phrase's cost over
         invented tokens. So once the best would end, all have as long again, and no longer.
         """
         place, step = context.state, context.step[:, None]
+        log_probs = scores.normalized() if scores.shift is None else scores
         eos = jnp.broadcast_to(
-            context.eos_ids[:, None], (*scores.shape[:2], context.eos_ids.shape[1])
+            context.eos_ids[:, None], (*place.state.shape, context.eos_ids.shape[1])
         )
-        wish = jnp.where(eos == NO_TOKEN, -jnp.inf, gather(scores, eos)).max(-1, initial=-jnp.inf)
-        would_end = (wish >= scores.max(-1)) & _is_free(context)
+        chances = jnp.exp(log_probs.shifted(gather(log_probs.values, eos)))
+        would_end = (jnp.where(eos == NO_TOKEN, 0, chances).sum(-1) > 0.5) & _is_free(context)
         soonest = step + self.distances.at(place.state)
         if totals is None:
             due = jnp.where(would_end & (soonest > step), soonest, _NO_DEADLINE)

@@ -125,7 +125,7 @@ def _log_probs(
             own = context.replace(state=tracked[place := next(places)])
             if isinstance(processor, Guide) and processor.quest is not None:
                 totals = state.beams.live_totals if search.strategy.ranks_beams else None
-                tracked[place] = processor.heed(scores.values, own, totals)
+                tracked[place] = processor.heed(scores, own, totals)
                 own = own.replace(state=tracked[place])
             # Menus and bans only write -inf, so they can act before the scores are spelled out.
             if isinstance(processor, Lister):

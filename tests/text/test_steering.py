@@ -20,7 +20,24 @@ import jaxbeam as jb
 from jaxbeam.text import steering
 
 SIZE, LIMIT = 400, 24
-WORDS = 'the cat sat on a mat. that hat, "tan" (ant); été Łódź 東京 {"n": [10, 25]}.'.split()
+WORDS = [
+    "the",
+    "cat",
+    "sat",
+    "on",
+    "a",
+    "mat.",
+    "that",
+    "hat,",
+    '"tan"',
+    "(ant);",
+    "été",
+    "Łódź",
+    "東京",
+    '{"n":',
+    "[10,",
+    "25]}.",
+]
 CORPUS = [" ".join(random.Random(line).choices(WORDS, k=8)) for line in range(60)]
 CONTROLS = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
 EOS = 1
@@ -145,7 +162,8 @@ PROMISES = [
 def check(text, status, asked):
     prefix = asked.get("forced_prefix", "")
     assert status in (jb.Status.EOS, jb.Status.LENGTH, jb.Status.STOP_SEQUENCE)
-    assert text.startswith(prefix) and "\ufffd" not in text
+    assert text.startswith(prefix)
+    assert "\ufffd" not in text
     assert text in asked.get("choices", [text])
     assert re.fullmatch(asked.get("regex", "(?s).*"), text)
     assert not any(x in text for x in asked.get("suppress", ()))
@@ -171,7 +189,8 @@ def test_every_promise_holds_on_the_text(vocabulary, search):
                     [x for x in ids if x != EOS], clean_up_tokenization_spaces=False
                 )
                 assert text.strip() in whole or status == jb.Status.STOP_SEQUENCE
-                assert "<unk>" not in whole and "<pad>" not in whole
+                assert "<unk>" not in whole
+                assert "<pad>" not in whole
 
 
 def test_stop_strings_end_an_output_where_it_first_has_one(vocabulary):

@@ -113,13 +113,13 @@ AS_PYDANTIC_WRITES = {
             "discriminator": {"propertyName": "kind"},
             "oneOf": [{"$ref": "#/$defs/Cat"}, {"$ref": "#/$defs/Dog"}],
         },
-        "pair": {"type": "array", "prefixItems": [{"type": "boolean"}, {}], "minItems": 2, "maxItems": 2},
+        "pair": {"type": "array", "prefixItems": [{"type": "boolean"}, {}], "maxItems": 2},
         "counts": {"type": "object", "additionalProperties": {"type": "integer"}},
     },
     "required": ["colour"],
     "additionalProperties": False,
     "type": "object",
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def product(
         return result
 
     firsts = number(np.array([[*x, stop.start] if stop else x for x in starts], np.int32))
-    rows, done = [np.repeat(np.int32([[DEAD], [STOPPED]]), len(used), axis=1)], 2
+    rows, done = [np.repeat(np.array([[DEAD], [STOPPED]], np.int32), len(used), axis=1)], 2
     while done < len(members):
         new, done = np.array(members[done:]), len(members)
         following = np.stack([table[new[:, i]] for i, table in enumerate(tables)], axis=-1)

@@ -83,16 +83,15 @@ def guide(
 
 def _guide(classes: Any, table: np.ndarray, distance: np.ndarray, room: int, stops: bool) -> Guide:
     within = np.searchsorted(distance, np.arange(len(distance)), side="right").astype(np.int32)
-    numbers: Any = np.int32([table.shape[1], 0, 0 if stops else -1])
-    return Guide(
-        classes,
-        width=numbers[0],
-        following=Lookup.of(table.astype(np.uint16, copy=False), room),
-        start=numbers[1],
-        distances=Lookup.of(distance, _STATES),
-        within=Lookup.of(within, _STATES),
-        stop=numbers[2],
-    )
+    fields: dict[str, Any] = {
+        "following": Lookup.of(table.astype(np.uint16, copy=False), room),
+        "distances": Lookup.of(distance, _STATES),
+        "within": Lookup.of(within, _STATES),
+        "width": np.int32(table.shape[1]),
+        "start": np.int32(0),
+        "stop": np.int32(0 if stops else -1),
+    }
+    return Guide(classes, **fields)
 
 
 def _joint(
@@ -174,13 +173,13 @@ def reward(vocabulary: Vocabulary, texts: Sequence[str]) -> Reward:
     partial = finder.partial.astype(np.int16)
     as_last = sums.view(np.int16) - partial[:, None]
     gains = np.stack([as_last + partial[following], as_last])
-    fields: Any = classes, np.int32(following.shape[1]), np.int32(0), np.int32(len(table))
-    return Reward(
-        classes=fields[0],
-        width=fields[1],
-        following=Lookup.of(following, _ENTRIES),
-        start=fields[2],
-        gains=Lookup.of(gains, 2 * _ENTRIES),
-        num_states=fields[3],
-        bonus=fields[2],
-    )
+    fields: dict[str, Any] = {
+        "following": Lookup.of(following, _ENTRIES),
+        "gains": Lookup.of(gains, 2 * _ENTRIES),
+        "classes": classes,
+        "width": np.int32(following.shape[1]),
+        "num_states": np.int32(len(table)),
+        "start": np.int32(phrases.BETWEEN_WORDS),
+        "bonus": np.float32(1),
+    }
+    return Reward(**fields)

@@ -23,7 +23,7 @@ def number(schema: dict[str, Any], is_integer: bool) -> Expression:
     """Returns the numbers, written without an exponent, that keep to the schema's four bounds."""
     lows = _bounds(schema, "minimum", "exclusiveMinimum", 1, is_integer)
     highs = _bounds(schema, "maximum", "exclusiveMaximum", -1, is_integer)
-    stated = [abs(x) for x in (*lows, *highs) if 1e-100 < abs(x)]
+    stated = [abs(x) for x in (*lows, *highs) if abs(x) > 1e-100]
     places = 0 if is_integer else _DIGITS + max([0, *(-int(math.log10(x)) for x in stated)])
     largest = 10 ** (places + max([_DIGITS, *(len(str(int(x))) + 1 for x in stated)])) - 1
     low = max((math.ceil(x * 10**places) for x in lows), default=-largest)
@@ -36,6 +36,9 @@ def _bounds(
     schema: dict[str, Any], closed: str, open_: str, inward: int, is_integer: bool
 ) -> list[Fraction]:
     """Returns the bounds on one side, all as closed ones."""
+    for name in (closed, open_):
+        if isinstance(bound := schema.get(name), float) and not math.isfinite(bound):
+            raise ValueError(f"json_schema has {name} {bound}. Leave it out.")
     bounds = [schema[closed]] if closed in schema else []
     if open_ in schema and is_integer:
         bounds.append(inward * (math.floor(inward * schema[open_]) + 1))

@@ -58,8 +58,8 @@ def opening(
             )
         return Opening(drops_space=vocabulary.opens_with_space)
     last = vocabulary.pieces[prompt[-1]] if prompt else None
-    if not last:
-        return Opening()
+    if not last:  # After only control tokens, a text begins.
+        return Opening(drops_space=vocabulary.adds_space and not vocabulary.read(prompt))
     end = vocabulary.read(prompt[-_TOKENS_READ:]).decode(errors="ignore")
     # Tokenizers give a space to the word after it, so a model has seldom seen one end a token.
     shapes_start = settings.given("choices", "forced_prefix", "regex", "json_schema", "require")

@@ -140,7 +140,7 @@ def _around_word(flags: int) -> tuple[Expression, Expression]:
 
 
 def _written_out(items: Any) -> int:
-    """Returns the length of the longest branch, with each open repeat taken as few times as may be."""
+    """Returns the length of the longest branch, where an open repeat counts at its least."""
     length = 0
     for op, value in items:
         if op.name == "BRANCH":

@@ -112,7 +112,8 @@ class Reader:
             raise ValueError(
                 f"json_schema is wrong at {error.json_path}: {error.message}"
             ) from None
-        self._validator = jsonschema.Draft202012Validator(self._root)
+        latest = jsonschema.Draft202012Validator
+        self._validator = jsonschema.validators.validator_for(self._root, latest)(self._root)
         return self._value(self._root, ())
 
     def _value(self, schema: Any, path: tuple[str, ...]) -> Expression:
@@ -130,7 +131,7 @@ class Reader:
         own = {} if schema is True else {k: v for k, v in schema.items() if not _is_note(k)}
         for keyword in sorted(own.keys() - _KNOWN):
             raise _refusal(f"the keyword {keyword!r}")
-        if reference := own.pop("$ref", None):
+        if (reference := own.pop("$ref", None)) is not None:
             if path.count(reference) < _DEEPEST:
                 ways, path = [[self._resolved(reference)]], (*path, reference)
             else:
@@ -219,7 +220,7 @@ class Reader:
         return chain(literal(brackets[0]), _SPACE, inside, _SPACE, literal(brackets[1]))
 
     def _string(self, schema: dict[str, Any]) -> Expression:
-        least, most = int(schema.get("minLength", 0)), schema.get("maxLength")
+        least, most = _counts(schema, "Length")
         if max(least, most or 0) > regex.MOST_CHARACTERS:
             raise _refusal(f"a minLength or maxLength above {regex.MOST_CHARACTERS}")
         forms: list[Expression] = []
@@ -235,11 +236,13 @@ class Reader:
         return chain(*(Ahead(chain(x, _QUOTE, ANY_BYTES), True) for x in forms[1:]), forms[0])
 
     def _items(self, schema: dict[str, Any], path: tuple[str, ...]) -> Expression:
-        least, most = int(schema.get("minItems", 0)), schema.get("maxItems")
+        least, most = _counts(schema, "Items")
         if schema.get("uniqueItems") and (most is None or most > 1):
             raise _refusal("uniqueItems")
         if most is not None and least > most:
             return NOTHING
+        if "prefixItems" in schema and "prefixItems" not in self._validator.VALIDATORS:
+            raise _refusal("prefixItems under a $schema that lacks it")
         heads = [self._value(x, path) for x in schema.get("prefixItems", [])[:most]]
         room = None if most is None else most - len(heads)
         item = NOTHING if room == 0 else self._value(schema.get("items", True), path)
@@ -274,6 +277,11 @@ def _refusal(what: str) -> ValueError:
 
 def _is_note(keyword: str) -> bool:
     return keyword in _NOTES or keyword.startswith("x-")
+
+
+def _counts(schema: dict[str, Any], what: str) -> tuple[int, int | None]:
+    most = schema.get(f"max{what}")
+    return int(schema.get(f"min{what}", 0)), None if most is None else int(most)
 
 
 def _listed(schema: dict[str, Any]) -> list[Any] | None:

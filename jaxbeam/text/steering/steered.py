@@ -155,15 +155,16 @@ def _guide(
     leads = {lead: row for row, lead in enumerate(dict.fromkeys(x.lead for x in starts))}
     if not (settings.given(*_GUIDED) or any(lead.token for lead in leads)):
         return []
-    first, *others = phrases.in_lots(settings.suppress or ()) or [None]
-    shares = [dataclasses.replace(settings, suppress=first)]
+    first, *others = phrases.in_lots(settings.suppress or ()) or [()]
+    shares = [dataclasses.replace(settings, suppress=first or None)]
     shares += [Constraints(suppress=lot, forced_prefix=settings.forced or None) for lot in others]
     made = [guides.guide(vocabulary, share, tuple(leads), requires_ids) for share in shares]
     rows = np.array([leads[start.lead] for start in starts])
-    forced = np.int32([len(start.prefix) if settings.forced else 0 for start in starts])
+    forced = np.array([len(start.prefix) if settings.forced else 0 for start in starts], np.int32)
     delay = np.int32(bool(settings.forced) and not settings.forced.endswith(" "))
     return [
-        x.replace(start=x.start[rows], shortest=x.shortest[rows] + forced, delay=delay) for x in made
+        x.replace(start=x.start[rows], shortest=x.shortest[rows] + forced, delay=delay)
+        for x in made
     ]
 
 
@@ -174,7 +175,7 @@ def _reward(
     with _refusing_size("boost"):
         reward = guides.reward(vocabulary, texts)
     roots = [phrases.IN_WORD if x.in_word else phrases.BETWEEN_WORDS for x in openings]
-    return reward.replace(start=np.int32(roots), bonus=amount)
+    return reward.replace(start=np.array(roots, np.int32), bonus=amount)
 
 
 @contextlib.contextmanager
