@@ -20,6 +20,7 @@ from jaxbeam.text.hypotheses import Hypothesis
 from jaxbeam.text.layers import Values
 
 TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
+CLEAR_LANGUAGE = 0.9  # the least probability of a language that the model is sure of
 _SAMPLES = 5
 _MOST_COMPRESSION, _LEAST_LOG_PROB, _MOST_NO_SPEECH = 2.4, -1.0, 0.6
 
@@ -58,7 +59,9 @@ class Attempt(NamedTuple):
 
     @property
     def is_silence(self) -> bool:
-        return self.no_speech > _MOST_NO_SPEECH and (self.log_prob < _LEAST_LOG_PROB or self.loops)
+        # Noise draws stock phrases that look likely enough, but it has no clear language.
+        is_doubtful = not self.passes or self.certainty < CLEAR_LANGUAGE
+        return self.no_speech > _MOST_NO_SPEECH and is_doubtful
 
     @property
     def passes(self) -> bool:
@@ -82,7 +85,8 @@ def for_sampling(values: Values) -> Values:
     """Returns the settings of a new attempt. They are seeded, so that runs repeat."""
     count = max(_SAMPLES, values["num_decodes"] or 1)
     own = {"strategy": "sample", "num_decodes": count, "seed": values["seed"] or 0}
-    return layers.resolve(values, own) | {"temperature": None}
+    kept = {name: x if layers.applies(name, "sample") else None for name, x in values.items()}
+    return kept | own | {"temperature": None}
 
 
 def heated(call: Call, temperature: float) -> Call:
@@ -103,5 +107,6 @@ class _Heated(Sample):
 
 
 def _loops(hypothesis: Hypothesis) -> bool:
-    text = hypothesis.text.encode()
+    # A byte for each character: in UTF-8, any text in Hindi or Thai compresses as well as a loop.
+    text = bytes(ord(character) % 256 for character in hypothesis.text)
     return len(text) > _MOST_COMPRESSION * len(zlib.compress(text))

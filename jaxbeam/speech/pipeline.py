@@ -76,7 +76,7 @@ class SpeechPipeline(Pipeline):
         each: Each = None,
         **overrides: Unpack[Keywords],
     ) -> Outputs:
-        """Returns the candidates of recordings of up to 30 seconds, with their log-probabilities."""
+        """Returns the candidates of recordings of up to 30 seconds, each with its total."""
         read, outputs = self._read(recordings, each, overrides), Outputs()
         lists = scoring.per_input(candidates, len(read), audio.is_one_recording(recordings))
         eos = self.model.traits.eos_id[0]

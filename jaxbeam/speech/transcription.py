@@ -20,7 +20,6 @@ from jaxbeam.text.hypotheses import Hypothesis
 from jaxbeam.text.layers import Values
 
 _WINDOWS_AT_ONCE = 8
-_SURE_OF_LANGUAGE = 0.9
 _SHORTEST_REST = 1.0  # seconds
 
 
@@ -93,7 +92,7 @@ class Transcription:
         whisper = self._whisper
         values = values | {"batch_size": values["batch_size"] or _WINDOWS_AT_ONCE}
         self._ahead = max(self._ahead, 2 * values["batch_size"])
-        whole = [name for name in (*plans.DEMANDS, "stop") if values[name]]
+        whole = _holding_for_all(values)
         try:
             windows = pauses.windows(recording.blocks(), whisper.rate, whisper.seconds)
             for number, window in enumerate(windows):
@@ -102,9 +101,7 @@ class Transcription:
                         f"{recording.name} is longer than {whisper.seconds} seconds, and "
                         f"{whole[0]} holds only for a recording that is decoded in one piece."
                     )
-                # Without times, the model may pass over the end of a full window and leave no sign.
-                is_timed = not whole and (bool(values["timestamps"]) or not window.is_whole)
-                yield _Task(window, values, number, is_timed)
+                yield _Task(window, values, number, bool(values["timestamps"]) and not whole)
         except AudioError as error:
             yield Ending(error)
         else:
@@ -139,6 +136,10 @@ class Transcription:
         if not attempt.hypotheses or (is_first and attempt.is_silence):
             task.passage = _silence(task)
             return
+        if is_first and self._overflows(task):
+            self._split(task, task.window.best_pause())
+            task.tried = []
+            return self._submit(task)
         # Text that was asked for may be unlikely, and a sample would only be a worse choice of it.
         is_final = not values["fallback"] or plans.demands(values)
         if (kept := attempt if is_final else attempts.settled(task.tried)) is None:
@@ -169,9 +170,7 @@ class Transcription:
         is_finished = len(closed) + 1 == len(best.tokens) and not rest.is_as_loud_as(heard)
         if is_finished or min(seconds, rest.end - rest.start) < _SHORTEST_REST:
             return hypotheses
-        task.window, following = heard, _Task(rest, task.values, task.number, is_timed=True)
-        self._unreported.insert(self._unreported.index(task) + 1, following)
-        self._submit(following)
+        self._split(task, heard.end - heard.start)
         return [
             Hypothesis(whisper.parts.tokenizer.decode(ids), ids, x.score, Status.EOS)
             for x in hypotheses
@@ -179,11 +178,30 @@ class Transcription:
             and abs(whisper.time_of(ids[-1]) - seconds) < _SHORTEST_REST / 2
         ]
 
+    def _overflows(self, task: _Task) -> bool:
+        """Says whether its words need more tokens than the model has, as in some scripts."""
+        values, attempt, window = task.values, task.tried[0], task.window
+        is_cut = attempt.hypotheses[0].status == Status.LENGTH and not attempt.loops
+        may_split = not (values["max_new_tokens"] or _holding_for_all(values))
+        return is_cut and may_split and window.end - window.start > self._whisper.seconds / 4
+
+    def _split(self, task: _Task, seconds: float) -> None:
+        """Leaves a task its first `seconds`, and makes another of the rest."""
+        task.window, rest = task.window.split(seconds)
+        following = _Task(rest, task.values, task.number, task.is_timed)
+        self._unreported.insert(self._unreported.index(task) + 1, following)
+        self._submit(following)
+
     def _is_in_doubt(self, task: _Task, language: str | None) -> bool:
         """Says whether it was read in a new language that the model is not sure of."""
         is_new = None not in (language, self._language) and language != self._language
         is_detected = task.values["language"] is None
-        return is_new and is_detected and task.tried[0].certainty < _SURE_OF_LANGUAGE
+        return is_new and is_detected and task.tried[0].certainty < attempts.CLEAR_LANGUAGE
+
+
+def _holding_for_all(values: Values) -> list[str]:
+    """Returns the constraints that speak of a whole output, and so cannot be shared out."""
+    return [name for name in (*plans.DEMANDS, "stop") if values[name] not in (None, "", [])]
 
 
 def _language_of(passage: Passage) -> str | None:

@@ -57,7 +57,7 @@ class Whisper:
 
     def resolved(self, values: Values) -> Values:
         """Returns the settings with a task, and with a language's code unless it is to be found."""
-        forced = {at: token for at, token in self._fields.get("forced_decoder_ids") or ()}
+        forced = dict(self._fields.get("forced_decoder_ids") or ())
         by_token = {token: name.strip("<|>") for name, token in self._ids.items()}
         own = {} if not self.languages else {"language": forced.get(1), "task": forced.get(2)}
         asked = {
