@@ -12,12 +12,13 @@ if TYPE_CHECKING:
     from jaxbeam import models as models
     from jaxbeam import nnx as nnx
     from jaxbeam import plot as plot
+    from jaxbeam import speech as speech
     from jaxbeam._exports import *  # noqa: F403
     from jaxbeam.text.pipeline import Pipeline as Pipeline
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("linen", "models", "nnx", "plot"):
+    if name in ("linen", "models", "nnx", "plot", "speech"):
         return importlib.import_module(f"jaxbeam.{name}")
     if name == "Pipeline":
         return importlib.import_module("jaxbeam.text.pipeline").Pipeline
@@ -32,5 +33,5 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    has_extra = all(map(importlib.util.find_spec, ("safetensors", "tokenizers", "jinja2")))
+    has_extra = all(map(importlib.util.find_spec, ("safetensors", "transformers", "av")))
     return [*__getattr__("__all__"), *(["Pipeline", "models"] if has_extra else []), "__version__"]

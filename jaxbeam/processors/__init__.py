@@ -28,6 +28,7 @@ from jaxbeam.processors.penalties import (
 )
 from jaxbeam.processors.phrases import boost_phrases
 from jaxbeam.processors.sequences import sequence_bias
+from jaxbeam.processors.timestamps import timestamps
 
 __all__ = [
     "Bounds",
@@ -54,6 +55,7 @@ __all__ = [
     "suppress_sequences",
     "suppress_tokens",
     "temperature",
+    "timestamps",
     "top_h",
     "top_k",
     "top_p",

@@ -49,6 +49,7 @@ def flowing(texts: Iterable[str]) -> Iterable[str]:
         text = text.lstrip() if gap is None else gap + text
         if words := text.rstrip():
             yield words
+        if words or gap is not None:
             gap = text[len(words) :]
 
 

@@ -45,7 +45,8 @@ class Tokenizer:
         start = next(i for i in range(len(framed) + 1) if framed[i : i + size] == self._anchor)
         self.frame = framed[:start], framed[start + size :]
         """The tokens that go before and after a text."""
-        with library.quiet(inner._decode.__module__):  # It tells of the clean-ups that it skips.
+        # It tells of the clean-ups that it skips.
+        with library.quiet("transformers.tokenization_utils_tokenizers"):
             spaced = self.encode("a .", False)
             self._cleans_up = inner.decode(spaced) != self._spell(spaced)
 
