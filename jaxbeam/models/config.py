@@ -25,11 +25,11 @@ class Config:
             raise CheckpointError(f"config.json of {self.name!r} lacks {self._path + field!r}.")
         return default if value is None else value
 
-    def size(self, field: str, default: Any = _REQUIRED) -> Any:
+    def size(self, field: str, default: Any = _REQUIRED, least: int = 1) -> Any:
         """Returns a field that counts something."""
         value = self.get(field, default)
-        if value is not None and (type(value) is not int or value < 1):
-            self.refuse(field, "but it must be an integer of at least 1")
+        if value is not None and (type(value) is not int or value < least):
+            self.refuse(field, f"but it must be an integer of at least {least}")
         return value
 
     def quotient(self, field: str, divisor: str) -> int:

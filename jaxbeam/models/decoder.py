@@ -28,7 +28,8 @@ def decode(
     """
     claim, past = past.claim(tokens.shape[1])
     x, weights = decoder.enter(embedded, claim.positions, tokens), None
-    bias = decoder.relative_bias and decoder.relative_bias(claim.distances, bidirectional=False)
+    relative = decoder.relative_bias
+    bias = relative(claim.distances, bidirectional=False) if relative else None
     for index, layer in enumerate(decoder.layers):
         block, cross = layer.attention, layer.cross_attention
         inputs = claim.within(block.window), *block.split(block.project(x), claim.positions)

@@ -27,7 +27,7 @@ def encode(
     positions = arange(width, 2)
     if tokens is not None and encoder.unplaced_id is not None:
         positions = jnp.cumsum(tokens.ids != encoder.unplaced_id, 1, jnp.int32) - 1
-    x = layout.pack(encoder.enter(embedded, positions, tokens and tokens.ids))
+    x = layout.pack(encoder.enter(embedded, positions, tokens.ids if tokens else None))
     if encoder.relative_bias is not None:
         # It depends only on distances, so every piece's is a slice of this one, [..., size, 2 S].
         distances = arange(layout.queries.size, 3).swapaxes(1, 2) - arange(2 * width, 3) + width

@@ -44,10 +44,8 @@ class Transformer(Model):
 
     def init_cache(self, batch: int, length: int, source: Any) -> _Cache:
         decoder = self.params["decoder"]
-        block, dtype = (
-            decoder.layers[0].attention,
-            jnp.float32 if self.dtype == "float32" else jnp.bfloat16,
-        )
+        block = decoder.layers[0].attention
+        dtype = jnp.float32 if self.dtype == "float32" else jnp.bfloat16
         window = min(filter(None, (self.attention_window, widest_window(decoder))), default=None)
         sizes: Any = {"heads": block.num_kv_heads, "depth": block.head_dim, "window": window}
         sizes |= {"batch": batch, "dtype": dtype, "layers": len(decoder.layers)}
@@ -112,10 +110,8 @@ class Transformer(Model):
     def _decode(
         self, tokens: Array, cache: _Cache, only: Array | None = None
     ) -> tuple[Array, _Cache, dict[str, Array]]:
-        embedded, source = (
-            embed(self.params["embedding"], tokens),
-            cache.source and cache.source.attend,
-        )
+        embedded = embed(self.params["embedding"], tokens)
+        source = cache.source.attend if cache.source else None
         hidden, past, extras = decode(
             self.params["decoder"], tokens, embedded, cache.past, source, only
         )

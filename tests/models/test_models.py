@@ -64,12 +64,16 @@ def test_an_attention_window_wraps_around(tiny_model):
     assert a == pytest.approx(b, abs=1e-5)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gated-t5"])
+@pytest.mark.parametrize(
+    "name",
+    ["gpt2", "gated-t5", *(pytest.param(x, marks=pytest.mark.slow) for x in ("bart", "whisper"))],
+)
 @pytest.mark.parametrize(("dtype", "error"), [("bfloat16", 0.05), ("int8", 0.1)])
 def test_smaller_dtypes_stay_close(tiny_model, name, dtype, error):
     best = [outputs[0] for outputs in RECORDED[name]["beams"]]
+    source = tiny.features(3) if name == "whisper" else None
     exact, rounded = (
-        jb.score(tiny_model(name, dtype=x), tiny.PROMPTS, best).token_log_probs
+        jb.score(tiny_model(name, dtype=x), tiny.PROMPTS, best, source=source).token_log_probs
         for x in ("float32", dtype)
     )
     assert 0 < np.abs(exact - rounded).mean() < error
@@ -176,3 +180,31 @@ def test_prompts_that_do_not_fit_are_refused(tiny_model):
         jb.greedy(tiny_model("gpt2"), [[2] * 1000], max_new_tokens=25)
     with pytest.raises(ValueError, match="prompt holds id 260"):
         jb.greedy(tiny_model("t5"), [[260]], max_new_tokens=2)
+    with pytest.raises(ValueError, match=r"prompt\[1\] has 65 tokens.* at most 64"):
+        jb.greedy(tiny_model("bart"), [[5], [5] * 65], max_new_tokens=2)
+
+
+@pytest.mark.parametrize("source", [tiny.features(1, frames=500), tiny.features(1).mT, [[5, 6]]])
+def test_features_of_another_shape_are_refused(tiny_model, source):
+    with pytest.raises(ValueError, match=r"log-mel features, floats \[B, 6, 600\]"):
+        jb.greedy(tiny_model("whisper"), [[2]], source=source, max_new_tokens=2)
+
+
+@pytest.mark.slow
+def test_features_go_through_the_engine(tiny_model):
+    engine = jb.Engine(tiny_model("whisper"), num_beams=4, max_new_tokens=20, batch_size=2)
+    names = [engine.add(x, source=y) for x, y in zip(tiny.PROMPTS, tiny.features(3), strict=True)]
+    results = {}
+    while len(engine):
+        results |= {x.request: x.result.to_lists()[0] for x in engine.step() if x.result}
+    assert [results[name] for name in names] == RECORDED["whisper"]["beams"]
+
+
+def test_a_source_takes_memory_linear_in_its_length(tiny_model):
+    def scratch(length):
+        source = jb.Tokens(np.zeros((1, length), np.int32), np.int32([length]))
+        encode = jax.jit(lambda model, source: model.init_cache(1, 1, source))
+        program = encode.lower(tiny_model("t5"), source).compile()
+        return program.memory_analysis().temp_size_in_bytes
+
+    assert scratch(10240) < 12 * scratch(1024)

@@ -138,7 +138,7 @@ def _marian(config: Config) -> Blueprint:
 
 
 def _m2m100(config: Config) -> Blueprint:
-    pad_id, d_model = config.get("pad_token_id"), config.size("d_model")
+    pad_id, d_model = config.size("pad_token_id", least=0), config.size("d_model")
     positions = pad_id + 1 + np.arange(config.size("max_position_embeddings"), dtype=np.float32)
     rate = np.float32(-np.log(10000) / (d_model // 2 - 1))
     angles = positions[:, None] * np.exp(np.arange(d_model // 2, dtype=np.float32) * rate)

@@ -108,9 +108,8 @@ def _mistral(config: Config) -> Blueprint:
 
 def _qwen_sliding_layers(config: Config) -> list[bool]:
     has_window = config.flag("use_sliding_window") and bool(config.size("sliding_window", None))
-    is_sliding = sliding_layers(
-        config, lambda i: has_window and i >= config.get("max_window_layers")
-    )
+    first = config.size("max_window_layers", least=0)
+    is_sliding = sliding_layers(config, lambda index: has_window and index >= first)
     if any(is_sliding) and not has_window:
         config.refuse("layer_types", "which needs use_sliding_window and a sliding_window")
     return is_sliding
