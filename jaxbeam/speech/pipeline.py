@@ -12,7 +12,7 @@ from jaxbeam.speech.audio import AudioError, Recording
 from jaxbeam.speech.pauses import Window
 from jaxbeam.speech.transcription import Ending, Passage, Transcription
 from jaxbeam.speech.whisper import Whisper
-from jaxbeam.text import scoring
+from jaxbeam.text import plans, scoring
 from jaxbeam.text.hypotheses import Hypotheses, Hypothesis, Outputs
 from jaxbeam.text.keywords import Keywords
 from jaxbeam.text.layers import Values
@@ -65,7 +65,7 @@ class SpeechPipeline(Pipeline):
         """Returns the `Result` of one search of each recording, of up to 30 seconds."""
         values = self.settings(**overrides)
         windows = [self._whole(x) for x, _ in self._read(recordings, None, overrides)]
-        is_timed = bool(values["timestamps"])
+        is_timed = bool(values["timestamps"]) and not plans.demands(values)
         return self.whisper.plan(windows, range(len(windows)), values, is_timed).run()
 
     def score(

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbeam.processors.timestamps import timestamps
+from jaxbeam import processors
 from jaxbeam.speech.listener import Listener
 from jaxbeam.speech.pauses import Window
 from jaxbeam.speech.transcripts import Segment
@@ -97,10 +97,10 @@ class Whisper:
     ) -> plans.Plan:
         """Returns the search for `windows`. Their `numbers` seed their samples."""
         latest = self._fields.get("max_initial_timestamp_index") or 2**30
-        keywords: dict[str, Any] = {
-            "source": np.stack(list(map(self.padded, windows))),
-            "processors": [timestamps(self.first_time, latest_start=latest)] * is_timed,
-        }
+        rules = [processors.timestamps(self.first_time, latest_start=latest)] * is_timed
+        if plans.demands(values):  # Times have no text, so beams would fill with one choice.
+            rules.append(processors.suppress_tokens(range(self.first_time, self.parts.vocab_size)))
+        keywords: Any = {"source": np.stack(list(map(self.padded, windows))), "processors": rules}
         prompts = [self.prompt(values, is_timed)] * len(windows)
         return plans.plan(
             self.parts, values | {"return_extras": True}, prompts, numbers, **keywords
