@@ -1,5 +1,8 @@
 import io
 import json
+import os
+import pathlib
+import re
 import shlex
 import signal
 import subprocess
@@ -39,6 +42,7 @@ def run_here(command, monkeypatch, capsys):
         monkeypatch.setattr(jax.config, "update", lambda *setting: None)
         monkeypatch.setattr(signal, "signal", lambda *handler: None)
         monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+        monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
         with pytest.raises(SystemExit) as stop:
             main()
         output, errors = capsys.readouterr()
@@ -68,6 +72,56 @@ def test_json_lines_and_streaming_escape_control_characters(run_here):
         "",
         r"é\n\x1b",
     ]
+
+
+@pytest.mark.slow
+def test_json_lines_carry_settings_chats_and_candidates(run_here, checkpoint, tmp_path):
+    chat = [{"role": "user", "content": "é"}]
+    records = [
+        {"id": 7, "text": "a", "max-new-tokens": 2, "stop": None},
+        {"messages": chat},
+        {"text": "a", "candidates": ["a long one", "b"]},
+        "a",
+        {"text": "a", "beam_size": 2},
+        {"text": "a", "min_new_tokens": 99},
+        {"prompt": "a"},
+    ]
+    content = "\r\n".join(["\ufeff", *map(json.dumps, records), "{'text': 1}"])
+    (tmp_path / "in.jsonl").write_bytes(content.encode())
+    status, output, errors = run_here("--input", tmp_path / "in.jsonl", "--format", "jsonl")
+    blank, short, answer, ranked, bare, *bad = map(json.loads, output)
+    pipe = jb.Pipeline.load(checkpoint("t5"), max_new_tokens=6)
+    for line, expected in [(short, pipe("a", max_new_tokens=2)), (answer, pipe(chat)), (bare, pipe("a"))]:
+        assert [x["tokens"] for x in line["hypotheses"]] == [x.tokens for x in expected[0]]
+    assert (status, blank, short["id"]) == (1, {"hypotheses": []}, 7)
+    assert [x["text"] for x in ranked["hypotheses"]] == ["b", "a long one"]
+    for number, cause in enumerate(["'num_beams'", "min_new_tokens", '"text"', "Not JSON"], 6):
+        assert re.match(f"Line {number}: .*{cause}", bad[number - 6]["error"])
+        assert bad[number - 6]["error"] in errors
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--format", "srt"], "--format srt is for speech"),
+        (["--task", "translate"], "task is for speech"),
+        (["--system", "s"], "turn chat on"),
+        (["--beam-size", "2"], "--num-beams"),
+    ],
+)
+def test_a_fault_in_the_flags_is_told_once(run_here, arguments, message):
+    status, output, errors = run_here(*arguments, "x", "y")
+    assert (output, f"{status}{errors}".count(message)) == ([], 1)
+
+
+@pytest.mark.slow
+def test_a_cut_entry_of_the_compile_cache_heals(command):
+    first = run(*command, "x")
+    entries = list(pathlib.Path(os.environ["XDG_CACHE_HOME"], "jaxbeam").glob("*-cache"))
+    for entry in entries:
+        entry.write_bytes(entry.read_bytes()[:20])
+    assert run(*command, "x") == first
+    assert max(entry.stat().st_size for entry in entries if entry.exists()) > 20
 
 
 def test_bad_lines_in_a_pipe_are_reported_and_the_rest_are_decoded(command):
@@ -104,13 +158,14 @@ def test_a_closed_standard_input_is_named():
 def test_help_version_and_config_errors_need_no_jax(tmp_path):
     (tmp_path / "bad.toml").write_text("num_beems = 4")
     for arguments, expected in [
-        (["--help"], "--num-beams"),
+        (["--help"], "to a line of output."),
         (["--version"], jb.__version__),
         (["--config", tmp_path / "bad.toml", "x"], "Did you mean 'num_beams'?"),
     ]:
         _, output, errors = run(sys.executable, "-X", "importtime", *COMMAND[1:], *arguments)
         assert expected in "".join(output) + errors
         assert "jaxlib" not in errors
+        assert "transformers" not in errors
 
 
 @pytest.mark.parametrize(

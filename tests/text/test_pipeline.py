@@ -5,7 +5,8 @@ import re
 import pytest
 
 import jaxbeam as jb
-from jaxbeam.text import layers
+from jaxbeam.engine.batch import Batch
+from jaxbeam.text import layers, plans
 from tests import tiny
 
 CONFIGS = pathlib.Path(__file__).parents[2] / "configs"
@@ -123,6 +124,67 @@ def test_settings_are_layered(tmp_path):
     assert chosen(num_beams=2, max_new_tokens=5) == ["beam", None, None, None, 3, 5]
 
 
+def test_a_seed_changes_no_strategy_and_a_constraint_is_never_dropped(checkpoint):
+    pipe = jb.Pipeline.load(checkpoint("gpt2"), require=["xyz"], num_beams=3)
+    for keywords in [{"seed": 0}, {"temperature": 0, "top_p": 0.5}]:
+        values = pipe.settings(**keywords)
+        assert (values["strategy"], values["num_beams"], values["require"]) == ("beam", 3, ["xyz"])
+    for keywords in [{"temperature": 0.5}, {"strategy": "greedy"}]:
+        with pytest.raises(ValueError, match="require cannot be used"):
+            pipe.settings(**keywords)
+    assert pipe.settings(temperature=0.5, require=[])["strategy"] == "sample"
+
+
+def test_zero_turns_sampling_or_a_filter_off(pipe):
+    assert pipe.settings(temperature=0) == pipe.settings(strategy="greedy")
+    assert pipe.settings(strategy="sample", temperature=0.0, top_k=5)["strategy"] == "greedy"
+    sampling = {"strategy": "sample", "seed": 1, "num_decodes": 2}
+    assert pipe(["x", "x"], top_k=0, **sampling) == pipe(["x", "x"], **sampling)
+
+
+def test_the_default_limit_fits_the_context(checkpoint):
+    pipe = jb.Pipeline.load(checkpoint("gpt2"))
+    assert [plans.limit(pipe.parts, pipe.settings(), n) for n in (1, 801)] == [256, 223]
+    assert len(pipe.encode("x" * 801)) == 801
+    with pytest.raises(ValueError, match="1024 tokens, which leaves no room"):
+        pipe("x" * 1024)
+
+
+def test_a_blank_text_gives_a_blank(pipe):
+    outputs = pipe(["", "x", " \n"], task_prefix="a: ")
+    assert [x[0].text for x in outputs] == ["", pipe("a: x")[0][0].text, ""]
+    assert list(pipe.stream("", task_prefix="a: ")) == []
+    assert pipe("", choices=["a"]) == [[]]
+
+
+@pytest.mark.slow
+def test_each_input_gets_what_its_own_settings_give_it_alone(pipe, monkeypatch):
+    each = [{"max_new_tokens": 5}, None, {"min_new_tokens": 9}, {"top_k": 9, "seed": 3}]
+    texts, batches, admit = ["a", "bb", "c", "d"], [], Batch.admit
+    alone = [pipe(text, **own or {})[0] for text, own in zip(texts, each, strict=True)]
+    monkeypatch.setattr(Batch, "admit", lambda batch, queue: batches.append(batch) or admit(batch, queue))
+    outputs = pipe(texts, each=each)
+    assert [[x.tokens for x in own] for own in outputs] == [[x.tokens for x in own] for own in alone]
+    assert len(set(batches)) == 2
+
+
+@pytest.mark.slow
+def test_candidates_get_their_total_log_probability_in_the_order_given(pipe, checkpoint):
+    def ids(text):
+        return [4 + byte for byte in text.encode()]
+
+    language_model = jb.Pipeline.load(checkpoint("gpt2"))
+    for own, expected in [
+        (pipe, [[*ids("yes"), tiny.EOS], [*ids("!"), tiny.EOS]]),
+        (language_model, [ids(" yes"), ids("!")]),
+    ]:
+        scored, none = own.score(["So", "x"], [["yes", "!"], []])
+        totals = jb.score(own.model, [ids("So")] * 2, expected).scores[:, 0].tolist()
+        assert ([x.text for x in scored], none) == (["yes", "!"], [])
+        assert [x.score for x in scored] == pytest.approx(totals)
+    assert language_model.score("So ", ["yes"])[0][0].tokens == ids("yes")
+
+
 @pytest.mark.parametrize(
     ("text", "keywords", "message"),
     [
@@ -140,6 +202,16 @@ def test_settings_are_layered(tmp_path):
         ("x", {"choices": []}, "empty set"),
         ("x", {"choices": ["a"], "regex": "a"}, "cannot be combined"),
         ("x", {"dtype": "int8"}, "Pipeline.load"),
+        ("x", {"do_sample": True}, "Did you mean 'strategy'"),
+        ("x", {"beam_size": 2}, "Did you mean 'num_beams'"),
+        ("x", {"num_return_sequences": 2}, "Did you mean 'num_decodes'"),
+        ("x", {"target_prefix": "a"}, "Did you mean 'forced_prefix'"),
+        ("x", {"language": "de"}, "no languages to choose from"),
+        ("x", {"timestamps": True}, "timestamps is for speech"),
+        ("x", {"each": [{}]}, "a dict for each of the 2 texts"),
+        ("x", {"each": [{}, {"top_k": "1"}]}, r"each\[1\]: top_k must be an integer"),
+        ("\ud800", {}, r"texts\[1\] holds .*no character"),
+        ([{"content": "x"}], {}, r"texts\[1\] must be .* messages"),
     ],
 )
 def test_mistakes_are_named(pipe, text, keywords, message):
