@@ -39,7 +39,8 @@ class _Command(click.Command):
             return super().parse_args(ctx, args)
         except click.NoSuchOption as error:
             if ours := settings.OTHER_NAMES.get(error.option_name.lstrip("-").replace("-", "_")):
-                error.possibilities = ["--" + ours.replace("_", "-")]
+                flags = ["--" + ours.replace("_", "-")]
+                raise click.NoSuchOption(error.option_name, possibilities=flags, ctx=ctx) from None
             raise
 
 

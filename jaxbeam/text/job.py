@@ -5,7 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import tqdm
 
@@ -34,6 +34,11 @@ class _Line:
     error: str | None = None
     hypotheses: Hypotheses = dataclasses.field(default_factory=Hypotheses)
 
+    def refuse(self, error: Exception) -> Self:
+        name = f"Line {self.number}"
+        self.error = str(error) if name in str(error) else f"{name}: {error}"
+        return self
+
 
 class Job:
     """Decodes inputs and writes them to standard output as it goes."""
@@ -57,7 +62,8 @@ class Job:
         """
         texts, path = self._invocation.texts, self._invocation.path
         if self._invocation.input_format == "text":  # No line can mend a fault in the settings.
-            prompts.request(self._parts, "a", self._values, 0, "Even a line of one letter")
+            probe = prompts.request(self._parts, "a", self._values, 0, "Even a line of one letter")
+            decoding.plan(self._parts, probe.prompts).call()
         if texts:
             return self._decode(enumerate(texts, 1), len(texts))
         total = None
@@ -94,8 +100,7 @@ class Job:
             elif content.strip():
                 line.request = prompts.request(self._parts, content, self._values, number - 1, name)
         except (ValueError, TypeError) as error:
-            line.request = line.candidates = None
-            line.error = str(error) if name in str(error) else f"{name}: {error}"
+            line.refuse(error)
         return line
 
     def _read_record(self, line: _Line, fields: dict[str, Any], name: str) -> None:
@@ -107,13 +112,19 @@ class Job:
             return
         number = 0 if "seed" in own else line.number - 1
         line.request = prompts.request(self._parts, given, values, number, name)
-        if own and line.request.prompts:  # Bad settings are refused before they can stop others.
-            plan = decoding.plan(self._parts, line.request.prompts[:1])
-            plan.call().check(self._parts.vocab_size)
 
     def _at_once(self, batch: list[_Line]) -> Iterator[_Line]:
         requests = [line.request for line in batch if line.request]
-        outputs = iter(decoding.decode(self._parts, requests))
+        try:
+            outputs = iter(decoding.decode(self._parts, requests))
+        except (ValueError, TypeError) as error:
+            # The search has refused some line's settings. Halving finds it, and keeps the others.
+            if len(batch) == 1:
+                yield batch[0].refuse(error)
+            else:
+                yield from self._at_once(batch[: len(batch) // 2])
+                yield from self._at_once(batch[len(batch) // 2 :])
+            return
         lists = [line.candidates for line in batch if line.candidates]
         scored = iter(scoring.scored(self._parts, lists, self._values["batch_size"]))
         for line in batch:
@@ -128,9 +139,12 @@ class Job:
             if line.request is None:
                 yield from self._at_once([line])
                 continue
-            for piece, final in decoding.stream(self._parts, line.request):
-                print(display.visible(piece), end="", flush=True)
-                line.hypotheses = final or Hypotheses()
+            try:
+                for piece, final in decoding.stream(self._parts, line.request):
+                    print(display.visible(piece), end="", flush=True)
+                    line.hypotheses = final or Hypotheses()
+            except (ValueError, TypeError) as error:
+                line.refuse(error)
             yield line
 
     def _format(self, line: _Line) -> str:

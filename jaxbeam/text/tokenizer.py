@@ -41,7 +41,7 @@ class Tokenizer:
         self._unknown = None if is_alias else inner.unk_token_id
 
         self._anchor, framed = self.encode("a", False), self.encode("a")
-        size = len(self._anchor)
+        self._anchor_text, size = self._spell(self._anchor), len(self._anchor)
         start = next(i for i in range(len(framed) + 1) if framed[i : i + size] == self._anchor)
         self.frame = framed[:start], framed[start + size :]
         """The tokens that go before and after a text."""
@@ -123,8 +123,8 @@ class Tokenizer:
         # A run of byte tokens is decoded as a whole, and one stray byte spoils all of it.
         while not is_whole and kept and _BYTE_TOKEN.fullmatch(self._name_of(kept[-1])):
             kept.pop()
-        anchor = self._anchor if continuing else []
-        text = self._spell(anchor + kept).removeprefix(self._spell(anchor) if anchor else "")
+        text = self._spell(self._anchor + kept if continuing else kept)
+        text = text.removeprefix(self._anchor_text) if continuing else text
         if not is_whole:
             text = text.rstrip("\ufffd")  # Perhaps the start of a character.
             text = _MAY_BE_CLEANED.sub("", text) if self._cleans_up else text

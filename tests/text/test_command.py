@@ -158,7 +158,7 @@ def test_a_closed_standard_input_is_named():
 def test_help_version_and_config_errors_need_no_jax(tmp_path):
     (tmp_path / "bad.toml").write_text("num_beems = 4")
     for arguments, expected in [
-        (["--help"], "to a line of output."),
+        (["--help"], "Decodes each of TEXTS"),
         (["--version"], jb.__version__),
         (["--config", tmp_path / "bad.toml", "x"], "Did you mean 'num_beams'?"),
     ]:
