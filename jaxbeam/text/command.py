@@ -1,9 +1,11 @@
 """The `jaxbeam` command's arguments. JAX is imported only once they are read."""
 
+import contextlib
+import gc
 import signal
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
@@ -29,6 +31,17 @@ def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
             )
         command = option(command)
     return command
+
+
+@contextlib.contextmanager
+def _kept_for_good() -> Iterator[None]:
+    """Spares the garbage collector all that the block makes, which saves half a second."""
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 class _Command(click.Command):
@@ -124,10 +137,11 @@ def command(
             "--stream writes the best text alone, and cannot go with JSON or --num-decodes."
         )
 
-    from jaxbeam.text import compile_cache, job
+    with _kept_for_good():
+        from jaxbeam.text import compile_cache, job
 
-    compile_cache.keep_programs()
-    pipeline = jaxbeam.Pipeline.load(config=config, **overrides)
+        compile_cache.keep_programs()
+        pipeline = jaxbeam.Pipeline.load(config=config, **overrides)
     if type(pipeline) is jaxbeam.Pipeline:
         sys.exit(job.Job(pipeline, invocation).run())
 

@@ -1,10 +1,11 @@
 """Reads the command's input: numbered lines, in batches that do not wait for slow writers."""
 
-import json
 import queue
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, TypeVar
+
+import msgspec
 
 from jaxbeam.text import layers
 
@@ -54,13 +55,9 @@ def count(file: BinaryIO) -> int:
 def record(line: str) -> dict[str, Any]:
     """Returns the fields of a line of JSON. A bare string is a text, and a bare list a chat."""
     try:
-        value = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"Not JSON ({error.msg} at column {error.colno}). Put one whole object on each line."
-        ) from None
-    except RecursionError:
-        raise ValueError("The JSON is nested too deeply.") from None
+        value = msgspec.json.decode(line)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise ValueError(f"Not JSON ({error}). Put one whole object on each line.") from None
     return layers.underscored(value) if isinstance(value, dict) else {"text": value}
 
 

@@ -1,3 +1,4 @@
+import gc
 import io
 import json
 import os
@@ -40,6 +41,7 @@ def run_here(command, monkeypatch, capsys):
     def run_here(*arguments):
         monkeypatch.setattr(sys, "argv", ["jaxbeam", *map(str, [*command[3:], *arguments])])
         monkeypatch.setattr(jax.config, "update", lambda *setting: None)
+        monkeypatch.setattr(gc, "freeze", lambda: None)
         monkeypatch.setattr(signal, "signal", lambda *handler: None)
         monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
         monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
