@@ -19,25 +19,33 @@ class Vocabulary:
         size: How many logits the model has.
         eos_ids: The model's end tokens, if the tokenizer does not know them all.
         spells_controls: Control tokens, other than ends and padding, stand for their names.
+        control_ids: Control tokens that the tokenizer may not call special, such as languages.
     """
 
     def __init__(
-        self, tokenizer: Any, size: int, eos_ids: Iterable[int] = (), spells_controls: bool = False
+        self,
+        tokenizer: Any,
+        size: int,
+        eos_ids: Iterable[int] = (),
+        spells_controls: bool = False,
+        control_ids: Iterable[int] = (),
     ) -> None:
         self.tokenizer, self.size = tokenizer, size
         self._eos_ids, self._spells_controls = tuple(eos_ids), spells_controls
+        self._control_ids = tuple(control_ids)
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
 
     @functools.cached_property
     def with_controls(self) -> "Vocabulary":
         """The same vocabulary, in which control tokens are text."""
-        return Vocabulary(self.tokenizer, self.size, self._eos_ids, spells_controls=True)
+        return Vocabulary(self.tokenizer, self.size, self._eos_ids, True, self._control_ids)
 
     @functools.cached_property
     def controls(self) -> dict[str, int]:
         """Maps the name of each control token to its id."""
         tokenizer = self.tokenizer
         added = {x.content: i for i, x in tokenizer.added_tokens_decoder.items() if x.special}
+        added |= {tokenizer.convert_ids_to_tokens(i): i for i in self._control_ids}
         return (
             dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True)) | added
         )
