@@ -93,7 +93,11 @@ def test_json_lines_carry_settings_chats_and_candidates(run_here, checkpoint, tm
     status, output, errors = run_here("--input", tmp_path / "in.jsonl", "--format", "jsonl")
     blank, short, answer, ranked, bare, *bad = map(json.loads, output)
     pipe = jb.Pipeline.load(checkpoint("t5"), max_new_tokens=6)
-    for line, expected in [(short, pipe("a", max_new_tokens=2)), (answer, pipe(chat)), (bare, pipe("a"))]:
+    for line, expected in [
+        (short, pipe("a", max_new_tokens=2)),
+        (answer, pipe(chat)),
+        (bare, pipe("a")),
+    ]:
         assert [x["tokens"] for x in line["hypotheses"]] == [x.tokens for x in expected[0]]
     assert (status, blank, short["id"]) == (1, {"hypotheses": []}, 7)
     assert [x["text"] for x in ranked["hypotheses"]] == ["b", "a long one"]

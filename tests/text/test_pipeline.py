@@ -162,9 +162,13 @@ def test_each_input_gets_what_its_own_settings_give_it_alone(pipe, monkeypatch):
     each = [{"max_new_tokens": 5}, None, {"min_new_tokens": 9}, {"top_k": 9, "seed": 3}]
     texts, batches, admit = ["a", "bb", "c", "d"], [], Batch.admit
     alone = [pipe(text, **own or {})[0] for text, own in zip(texts, each, strict=True)]
-    monkeypatch.setattr(Batch, "admit", lambda batch, queue: batches.append(batch) or admit(batch, queue))
+    monkeypatch.setattr(
+        Batch, "admit", lambda batch, queue: batches.append(batch) or admit(batch, queue)
+    )
     outputs = pipe(texts, each=each)
-    assert [[x.tokens for x in own] for own in outputs] == [[x.tokens for x in own] for own in alone]
+    assert [[x.tokens for x in own] for own in outputs] == [
+        [x.tokens for x in own] for own in alone
+    ]
     assert len(set(batches)) == 2
 
 

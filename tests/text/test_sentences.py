@@ -32,7 +32,9 @@ def test_constraints_hold_across_sentences():
     def joined(**settings):
         lists = [["A.", "B."], ["C."], ["今。"], ["D."]]
         outputs = [[Hypothesis(x, [], -1.0, jb.Status.EOS) for x in own] for own in lists]
-        return [x.text for x in sentences.join(outputs, ["", "\n", "", ""], layers.resolve(settings))]
+        return [
+            x.text for x in sentences.join(outputs, ["", "\n", "", ""], layers.resolve(settings))
+        ]
 
     assert joined() == ["A.\nC. 今。D.", "B.\nC. 今。D."]
     assert joined(suppress=["A.\nC"]) == ["B.\nC. 今。D."]
@@ -44,7 +46,10 @@ def test_constraints_hold_across_sentences():
 def test_the_nth_hypothesis_joins_each_sentences_nth(pipe):
     (whole,), apart = pipe(TEXT), pipe(TEXT.split())
     for x, a, b, c in zip(whole, *apart, strict=True):
-        assert (x.text, x.tokens) == (f"{a.text} {b.text}\n{c.text}", a.tokens + b.tokens + c.tokens)
+        assert (x.text, x.tokens) == (
+            f"{a.text} {b.text}\n{c.text}",
+            a.tokens + b.tokens + c.tokens,
+        )
         assert x.score == pytest.approx(a.score + b.score + c.score)
     assert "".join(pipe.stream(TEXT)) == whole[0].text
 

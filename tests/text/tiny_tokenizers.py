@@ -46,7 +46,9 @@ def _make(family, folder):
         return hf.LlamaTokenizer(vocab={name: i for i, name in enumerate(names)}, merges=[])
     if family == "nllb":
         vocab = {name: i for i, name in enumerate(FAIRSEQ + PIECES)}
-        return hf.NllbTokenizer(vocab, [], extra_special_tokens=["eng_Latn", "deu_Latn", "fra_Latn"])
+        return hf.NllbTokenizer(
+            vocab, [], extra_special_tokens=["eng_Latn", "deu_Latn", "fra_Latn"]
+        )
     if family == "m2m100":
         pieces, ids = _from_files(folder, FAIRSEQ + PIECES)
         return hf.M2M100Tokenizer(ids, pieces)
