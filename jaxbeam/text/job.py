@@ -98,6 +98,8 @@ class Job:
             if self._invocation.input_format == "jsonl" and content.strip():
                 self._read_record(line, lines.record(content), name)
             elif content.strip():
+                # Nobody sees the spaces at the end of a file's line, but a model does.
+                content = content if self._invocation.texts else content.rstrip(" \t")
                 line.request = prompts.request(self._parts, content, self._values, number - 1, name)
         except (ValueError, TypeError) as error:
             line.refuse(error)

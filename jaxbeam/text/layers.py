@@ -59,7 +59,9 @@ def _converted(name: str, value: Any) -> Any:
     if isinstance(value, os.PathLike):
         plain = os.fspath(value)
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):  # NumPy's too
-        plain = int(value) if isinstance(value, numbers.Integral) else float(value)
+        # Tables with gaps write their integers as 3.0.
+        is_whole = isinstance(value, numbers.Integral) or float(value).is_integer()
+        plain = int(value) if is_whole and setting.kind is int else float(value)  # type: ignore[call-overload]
     try:
         plain = msgspec.convert(plain, setting.type)
     except msgspec.ValidationError:

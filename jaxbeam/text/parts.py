@@ -30,7 +30,9 @@ class Parts:
 
     @functools.cached_property
     def vocabulary(self) -> steering.Vocabulary:
-        return steering.Vocabulary(self.tokenizer.inner, self.vocab_size, self.model.traits.eos_id)
+        inner, codes = self.tokenizer.inner, self.tokenizer.language_ids.values()
+        eos_ids = self.model.traits.eos_id
+        return steering.Vocabulary(inner, self.vocab_size, eos_ids, control_ids=codes)
 
     @functools.cached_property
     def prompt_cache(self) -> PromptCache:

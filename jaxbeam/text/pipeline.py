@@ -126,6 +126,7 @@ class Pipeline:
         return decoding.plan(self.parts, [self._row(prompt, number, values)]).stream()
 
     def layered(self, *overrides: Mapping[str, Any]) -> Values:
+        """Returns every setting, with these dicts laid over those of `load` in turn."""
         values = self.parts.settings(*overrides)
         _refuse_speech(values)
         return values

@@ -158,6 +158,8 @@ def limit(parts: Parts, values: Values, prompt_length: int, name: str = "The pro
     """Returns `max_new_tokens` after a decoder's prompt, or refuses that by `name`."""
     context, given = parts.model.traits.max_length, values["max_new_tokens"]
     room = 2**31 if context is None else context - prompt_length
+    if given is not None and given == parts.generation.settings.get("max_new_tokens") and room > 0:
+        return min(given, room)  # A default, which shrinks like ours.
     if given is not None and given > room:
         raise ValueError(
             f"{name} has {prompt_length} tokens, which with max_new_tokens={given} is more than "

@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import math
 import re
 import warnings
 from collections.abc import Sequence
@@ -32,6 +33,8 @@ class Tokenizer:
         self.language_ids = languages.ids_of(inner)
         added = [token for token, x in inner.added_tokens_decoder.items() if x.special]
         self._control = {*added, *inner.all_special_ids, *self.language_ids.values()}
+        # A model may have more ids. Only the tokenizers that are written in Rust pass over them.
+        self._size = math.inf if inner.is_fast else len(inner)
         # Where every text can be spelled, the unknown token is often another name for EOS.
         is_alias = inner.unk_token_id in (
             inner.eos_token_id,
@@ -120,6 +123,7 @@ class Tokenizer:
             is_whole: If not, leave out the end that later tokens might change.
         """
         kept = [x for x in ids if special_tokens or x == self._unknown or x not in self._control]
+        kept = [x for x in kept if x < self._size or x in self._control]
         # A run of byte tokens is decoded as a whole, and one stray byte spoils all of it.
         while not is_whole and kept and _BYTE_TOKEN.fullmatch(self._name_of(kept[-1])):
             kept.pop()

@@ -54,7 +54,7 @@ def run_here(command, monkeypatch, capsys):
 
 
 def test_output_line_i_belongs_to_input_line_i(run_here, checkpoint, tmp_path):
-    (tmp_path / "in.txt").write_bytes("\ufeffone\r\n\r\n  \r\ntwo\u2028é".encode())
+    (tmp_path / "in.txt").write_bytes("\ufeffone \t\r\n\r\n  \r\ntwo\u2028é".encode())
     status, output, errors = run_here("--task-prefix", "a: ", "--input", tmp_path / "in.txt")
     first, last = jb.Pipeline.load(checkpoint("t5"))(["a: one", "a: two\u2028é"], max_new_tokens=6)
     assert (status, output) == (0, [visible(first[0].text), "", "", visible(last[0].text)])
@@ -80,7 +80,7 @@ def test_json_lines_and_streaming_escape_control_characters(run_here):
 def test_json_lines_carry_settings_chats_and_candidates(run_here, checkpoint, tmp_path):
     chat = [{"role": "user", "content": "é"}]
     records = [
-        {"id": 7, "text": "a", "max-new-tokens": 2, "stop": None},
+        {"id": 7, "text": "a", "max-new-tokens": 2.0, "stop": None},
         {"messages": chat},
         {"text": "a", "candidates": ["a long one", "b"]},
         "a",

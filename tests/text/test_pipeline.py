@@ -120,6 +120,8 @@ def test_settings_are_layered(tmp_path):
             )
         ]
 
+    own = jb.Pipeline.load(folder)
+    assert [plans.limit(own.parts, own.settings(), n) for n in (1, 1020)] == [9, 4]
     assert chosen() == ["sample", 0.5, 0, 0.6, 3, 7]
     assert chosen(num_beams=2, max_new_tokens=5) == ["beam", None, None, None, 3, 5]
 
@@ -196,6 +198,7 @@ def test_candidates_get_their_total_log_probability_in_the_order_given(pipe, che
         ("x" * 513, {}, r"texts\[1\] has 513 tokens.*max_input_tokens"),
         ("x", {"num_beam": 2}, "Did you mean 'num_beams'"),
         ("x", {"num_beams": "2"}, "num_beams must be an integer"),
+        ("x", {"num_beams": 2.5}, "num_beams must be an integer"),
         ("x", {"num_beams": 10**6}, "num_beams"),
         ("x", {"num_beams": 4096, "max_new_tokens": 64}, "num_beams² × max_new_tokens"),
         ("x", {"seed": 10**20}, "seed"),

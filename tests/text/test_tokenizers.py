@@ -40,6 +40,8 @@ def test_languages_are_marked_as_transformers_marks_them(tmp_path, family, sourc
     expected = ([[code]], None) if family == "mbart" else ([[tiny.PAD]], [[code]])
     assert (plan.prompts, plan.keywords.get("forced_prefix")) == expected
     assert pipe.tokenizer.decode([code, *reference.encode("a cab")]) == "a cab"
+    steered = planned(pipe, "a", language=target, stop="b").steered
+    assert steered.text(0, [code, *reference.encode("a")], None) == "a"
     for settings, fault in [
         ({}, "language is not set"),
         ({"language": "xx"}, "language 'xx' is unknown"),
@@ -61,6 +63,7 @@ def test_marian_takes_its_target_before_the_text(tmp_path):
     pipe, expected = jb.Pipeline.load(tmp_path), reference.encode(">>spa<< a cab")
     assert pipe.encode("a cab", pipe.settings(language="spa")) == expected
     assert pipe.encode(">>spa<< a cab", pipe.settings(special_tokens=True)) == expected
+    assert pipe.tokenizer.decode([*expected, tiny.VOCAB - 1]) == "a cab"
     assert expected[0] not in pipe.encode(">>spa<< a cab", pipe.settings(language="fra"))
     with pytest.raises(ValueError, match="language is not set. Give one of: fra, spa"):  # noqa: RUF043
         pipe("a cab")
