@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxbeam.core.platforms import by_platform
 from jaxbeam.core.rewriting import rewritten
 
 Tree = TypeVar("Tree")
@@ -22,6 +23,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 NO_TOKEN = -1
 """Fills unused places in tables of token ids."""
+
+# On a GPU, this many ids are compared with every entry, and this many entries with each other.
+_FEW_IDS, FEW_ENTRIES = 16, 128
 
 
 def arange(size: int, ndim: int = 1) -> Array:
@@ -176,17 +180,43 @@ def scatter(
     ids = jnp.broadcast_to(jnp.where(ids < 0, scores.shape[-1], ids), shape)
     values = jnp.broadcast_to(jnp.asarray(values, scores.dtype), shape)
     update = jax.vmap(jax.vmap(lambda row, i, v: getattr(row.at[i], op)(v, mode="drop")))
-    return update(scores, ids, values)
+    if op != "set" or not 0 < shape[-1] <= _FEW_IDS:
+        return update(scores, ids, values)
+    return by_platform(scores, ids, values, gpu=_set_by_comparing, other=update)
 
 
+def _set_by_comparing(scores: Array, ids: Array, values: Array) -> Array:
+    columns = jnp.broadcast_to(arange(scores.shape[-1], 3), scores.shape)
+    for pair in zip(jnp.unstack(ids, axis=2), jnp.unstack(values, axis=2), strict=True):
+        wanted, value = (lax.broadcast_in_dim(x, scores.shape, (0, 1)) for x in pair)
+        scores = lax.select(lax.eq(columns, wanted), value, scores)
+    return scores
+
+
+@functools.partial(always_jit, static_argnames="k")
 def highest(x: Array, k: int) -> tuple[Array, Array]:
-    """`lax.top_k` along the rows of x [B, M]. Ties go to the lower index."""
+    """`lax.top_k` along the rows of x [B, M], which has no NaN. Ties go to the lower index."""
     mesh = jax.typeof(x).sharding.mesh
-    if mesh.size <= 1 or mesh.are_all_axes_manual:
-        return lax.top_k(x, k)
-    # XLA would gather every device's rows for top_k, but sorts them where they are.
-    negated, index = lax.sort_key_val(-x, jnp.broadcast_to(arange(x.shape[1], 2), x.shape))
-    return -negated[:, :k], index[:, :k]
+    if k == 1:
+        index = lax.argmax(x, 1, jnp.int32)[:, None]
+        return take(x, index), index
+
+    def by_library(x: Array) -> tuple[Array, Array]:
+        if mesh.size <= 1 or mesh.are_all_axes_manual:
+            return tuple(lax.top_k(x, k))  # type: ignore[return-value]
+        # XLA would gather every device's rows for top_k, but sorts them where they are.
+        negated, index = lax.sort_key_val(-x, jnp.broadcast_to(arange(x.shape[1], 2), x.shape))
+        return -negated[:, :k], index[:, :k]
+
+    def by_counting(x: Array) -> tuple[Array, Array]:
+        own, other, places = x[:, :, None], x[:, None], arange(x.shape[1], 3)
+        ranks = count(jnp.where(places < places.mT, other >= own, other > own))
+        index = jnp.where(ranks[:, None] == arange(k, 3).mT, places, 0).max(2)
+        return take(x, index), index
+
+    if x.shape[1] > FEW_ENTRIES:
+        return by_library(x)
+    return by_platform(x, gpu=by_counting, other=by_library)
 
 
 def while_loop(

@@ -7,13 +7,15 @@ maxima, and only those blocks are ranked.
 import functools
 import math
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxbeam.core.arrays import always_jit, arange, highest, take
+from jaxbeam.core.arrays import FEW_ENTRIES, always_jit, arange, highest, take
+from jaxbeam.core.platforms import by_platform
 from jaxbeam.core.pytree import PyTree
 
 BLOCK = 128
@@ -133,10 +135,38 @@ def _padding(scores: Scores, size: int) -> list[tuple[int, int]]:
 @functools.partial(always_jit, static_argnames="empty")
 def log_sum_exp(x: Array, empty: float) -> Array:
     """Reduces the last axis. A row that is all -inf gives `empty`."""
-    peak = x.max(-1)
-    shift = jnp.where(peak == -jnp.inf, 0, peak)
-    total = shift + jnp.log(jnp.exp(x - shift[..., None]).sum(-1))
+    peak, total = peak_and_total(x)
+    total = peak + jnp.log(total)
     return jnp.where(total == -jnp.inf, empty, total)
+
+
+@jax.custom_jvp
+def peak_and_total(x: Array) -> tuple[Array, Array]:
+    """Returns the last axis's maximum and its sum of exp(x - maximum); 0 and 0 if all is -inf."""
+    return by_platform(x, gpu=_in_one_pass, other=_in_two_passes)
+
+
+@peak_and_total.defjvp
+def _with_tangents(primals: Any, tangents: Any) -> Any:
+    return jax.jvp(_in_two_passes, primals, tangents)
+
+
+def _in_two_passes(x: Array) -> tuple[Array, Array]:
+    peak = x.max(-1)
+    peak = jnp.where(peak == -jnp.inf, 0, peak)
+    return peak, jnp.exp(x - peak[..., None]).sum(-1)
+
+
+def _in_one_pass(x: Array) -> tuple[Array, Array]:
+    def join(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        fade = jnp.where(a[0] == b[0], 1, jnp.exp(-jnp.abs(a[0] - b[0])))
+        total = jnp.where(a[0] > b[0], a[1] + b[1] * fade, a[1] * fade + b[1])
+        return jnp.maximum(a[0], b[0]), total
+
+    nothing = np.array(-np.inf, x.dtype), np.array(0, x.dtype)
+    each = jnp.where(x == -jnp.inf, 0, x - x + 1)  # NaN for +inf, as in two passes
+    peak, total = lax.reduce((x, each), nothing, join, (x.ndim - 1,))
+    return jnp.where(peak == -jnp.inf, 0, peak), total
 
 
 def add_offsets(values: Array, offsets: Array) -> Array:
@@ -161,8 +191,9 @@ def _best_blocks(
         blocks = jnp.where(
             arange(blocks.shape[1], 2) < first[:, None], blocks, blocks + maxima.shape[1]
         )
-    blocks = jnp.sort(blocks, axis=1) % maxima.shape[1]
-    beams, starts = blocks // blocks_per_beam, blocks % blocks_per_beam * size
+    blocks = _divided(_ascending(blocks), maxima.shape[1])[1]
+    beams, within = _divided(blocks, blocks_per_beam)
+    starts = within * size
     # A short last block is read with part of its neighbour, which saves padding the scores.
     reads = jnp.minimum(starts, scores.values.shape[-1] - size)
     read = jax.vmap(
@@ -179,7 +210,23 @@ def _rank_blocks(sums: Array, beams: Array, starts: Array, k: int) -> tuple[Arra
     missing = max(0, k - blocks * size)
     flat = jnp.pad(sums.reshape(batch, -1), [(0, 0), (0, missing)], constant_values=-jnp.inf)
     values, index = highest(flat, k)
-    return values, take(beams, index // size), take(starts, index // size) + index % size
+    block, column = _divided(index, size)
+    return values, take(beams, block), take(starts, block) + column
+
+
+def _ascending(x: Array) -> Array:
+    """Sorts the rows of x [B, M]. A GPU finds the highest of a few without a kernel of its own."""
+    sort = functools.partial(jnp.sort, axis=1)
+    if x.shape[1] == 1:
+        return x
+    if x.shape[1] > FEW_ENTRIES:
+        return sort(x)
+    return by_platform(x, gpu=lambda x: -highest(-x, x.shape[1])[0], other=sort)
+
+
+def _divided(index: Array, size: int) -> tuple[Array, Array]:
+    """`divmod` for what is not negative, which takes a tenth of the operations."""
+    return lax.div(index, np.int32(size)), lax.rem(index, np.int32(size))
 
 
 def _perturb(keys: Array, stream: int, values: Array) -> Array:
