@@ -23,8 +23,35 @@ import jaxbeam as jb  # noqa: E402
 from tests import tiny  # noqa: E402
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu-forms", action="store_true", help="run a GPU's forms on any device")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu_compile: compiles for H100s, and runs nothing")
+    if config.getoption("--gpu-forms"):
+        config.add_cleanup(_choose_forms("cuda").undo)
+
+
+def _choose_forms(platform):
+    """Has code that depends on the platform take the form for this one, whatever it runs on."""
+
+    def choose(*args, default=None, **forms):
+        return forms.get(platform, default)(*args)
+
+    patch = pytest.MonkeyPatch()
+    patch.setattr(jax.lax, "platform_dependent", choose)
+    return patch
+
+
+@pytest.fixture(scope="module", params=["cpu", "cuda"])
+def each_form(request):
+    """Runs a test with the forms for a CPU, and then with those for a GPU."""
+    patch = _choose_forms(request.param)
+    jax.clear_caches()
+    yield request.param
+    patch.undo()
+    jax.clear_caches()
 
 
 @pytest.fixture(scope="session")

@@ -177,16 +177,21 @@ def scatter(
 ) -> Array:
     """Updates scores [B, K, V] at ids [B or 1, K or 1, M], skipping `NO_TOKEN`."""
     shape = (*scores.shape[:2], ids.shape[-1])
-    ids = jnp.broadcast_to(jnp.where(ids < 0, scores.shape[-1], ids), shape)
+    ids = jnp.broadcast_to(ids, shape)
     values = jnp.broadcast_to(jnp.asarray(values, scores.dtype), shape)
-    update = jax.vmap(jax.vmap(lambda row, i, v: getattr(row.at[i], op)(v, mode="drop")))
+
+    @jax.vmap
+    @jax.vmap
+    def update(row: Array, ids: Array, values: Array) -> Array:
+        return getattr(row.at[ids], op)(values, mode="drop", wrap_negative_indices=False)
+
     if op != "set" or not 0 < shape[-1] <= _FEW_IDS:
         return update(scores, ids, values)
     return by_platform(scores, ids, values, gpu=_set_by_comparing, other=update)
 
 
 def _set_by_comparing(scores: Array, ids: Array, values: Array) -> Array:
-    columns = jnp.broadcast_to(arange(scores.shape[-1], 3), scores.shape)
+    columns = lax.broadcasted_iota(ids.dtype, scores.shape, 2)
     for pair in zip(jnp.unstack(ids, axis=2), jnp.unstack(values, axis=2), strict=True):
         wanted, value = (lax.broadcast_in_dim(x, scores.shape, (0, 1)) for x in pair)
         scores = lax.select(lax.eq(columns, wanted), value, scores)

@@ -1,6 +1,7 @@
 """Finds the smallest set of tokens that reaches a probability, without sorting the vocabulary.
 
 A few passes narrow down the weight at which the set ends. Only the tokens near it are ranked.
+A GPU, which would wait for the host after each pass, uses `radix.py` instead.
 """
 
 from typing import NamedTuple
@@ -8,8 +9,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbeam.core import topk
+from jaxbeam.core import radix, topk
 from jaxbeam.core.arrays import always_jit, arange, count, gather, where, while_loop
+from jaxbeam.core.platforms import by_platform
 
 _RANKED = 32
 
@@ -28,6 +30,13 @@ class _Bound(NamedTuple):
 @always_jit
 def outside_nucleus(scores: Array, p: Array) -> Array:
     """Marks the tokens [B, K, V] that a share `p` [B, 1, 1] does not need. Ties keep lower ids."""
+    p = jnp.maximum(p, 1e-20)  # The best token is always needed.
+    if scores.shape[-1] > radix.MOST_TOKENS:
+        return _outside_by_halving(scores, p)
+    return by_platform(scores, p, gpu=radix.outside_by_digits, other=_outside_by_halving)
+
+
+def _outside_by_halving(scores: Array, p: Array) -> Array:
     # But for the barrier, every pass would compute them anew.
     weights = lax.optimization_barrier(jnp.exp(scores - scores.max(-1, keepdims=True)))
     total = weights.sum(-1, keepdims=True)

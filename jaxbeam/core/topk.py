@@ -7,7 +7,7 @@ maxima, and only those blocks are ranked.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,7 @@ from jax import Array, lax
 from jaxbeam.core.arrays import FEW_ENTRIES, always_jit, arange, highest, take
 from jaxbeam.core.platforms import by_platform
 from jaxbeam.core.pytree import PyTree
-
-BLOCK = 128
+from jaxbeam.core.reductions import BLOCK, block_maxima, in_blocks, log_sum_exp
 
 
 class Scores(PyTree):
@@ -71,8 +70,7 @@ class Scores(PyTree):
         size = _block_size(
             self, BLOCK if math.prod(self.values.shape[1:]) > 2048 * k else BLOCK // 4
         )
-        window, padding = (1, 1, size), _padding(self, size)
-        maxima = lax.reduce_window(self.values, -jnp.inf, lax.max, window, window, padding)
+        maxima = block_maxima(self.values, size)
         maxima = add_offsets(self.shifted(maxima), offsets)
         return _rank_blocks(*_best_blocks(self, offsets, maxima, size, k)[1:], k)
 
@@ -114,59 +112,17 @@ def draw_k(
     example's first `wanted` [B] draws are those that it would get if k were that number.
     """
     size = _block_size(scores, BLOCK)
-    padded = jnp.pad(scores.values, _padding(scores, size), constant_values=-jnp.inf)
-    mass = log_sum_exp(padded.reshape(*offsets.shape, -1, size), empty=-jnp.inf)
+    mass = log_sum_exp(in_blocks(scores.values, size), empty=-jnp.inf)
     maxima = _perturb(keys, 0, add_offsets(scores.shifted(mass), offsets))
     if ceilings is not None:
         maxima = _condition_on_maximum(maxima, ceilings)
-    block_maxima, sums, beams, columns = _best_blocks(scores, offsets, maxima, size, k, wanted)
-    noisy = _condition_on_maximum(_perturb(keys, 1, sums), block_maxima)
+    peaks, sums, beams, columns = _best_blocks(scores, offsets, maxima, size, k, wanted)
+    noisy = _condition_on_maximum(_perturb(keys, 1, sums), peaks)
     return _rank_blocks(noisy, beams, columns, k)
 
 
 def _block_size(scores: Scores, most: int) -> int:
     return min(most, scores.values.shape[-1])
-
-
-def _padding(scores: Scores, size: int) -> list[tuple[int, int]]:
-    return [(0, 0), (0, 0), (0, -scores.values.shape[-1] % size)]
-
-
-@functools.partial(always_jit, static_argnames="empty")
-def log_sum_exp(x: Array, empty: float) -> Array:
-    """Reduces the last axis. A row that is all -inf gives `empty`."""
-    peak, total = peak_and_total(x)
-    total = peak + jnp.log(total)
-    return jnp.where(total == -jnp.inf, empty, total)
-
-
-@jax.custom_jvp
-def peak_and_total(x: Array) -> tuple[Array, Array]:
-    """Returns the last axis's maximum and its sum of exp(x - maximum); 0 and 0 if all is -inf."""
-    return by_platform(x, gpu=_in_one_pass, other=_in_two_passes)
-
-
-@peak_and_total.defjvp
-def _with_tangents(primals: Any, tangents: Any) -> Any:
-    return jax.jvp(_in_two_passes, primals, tangents)
-
-
-def _in_two_passes(x: Array) -> tuple[Array, Array]:
-    peak = x.max(-1)
-    peak = jnp.where(peak == -jnp.inf, 0, peak)
-    return peak, jnp.exp(x - peak[..., None]).sum(-1)
-
-
-def _in_one_pass(x: Array) -> tuple[Array, Array]:
-    def join(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-        fade = jnp.where(a[0] == b[0], 1, jnp.exp(-jnp.abs(a[0] - b[0])))
-        total = jnp.where(a[0] > b[0], a[1] + b[1] * fade, a[1] * fade + b[1])
-        return jnp.maximum(a[0], b[0]), total
-
-    nothing = np.array(-np.inf, x.dtype), np.array(0, x.dtype)
-    each = jnp.where(x == -jnp.inf, 0, x - x + 1)  # NaN for +inf, as in two passes
-    peak, total = lax.reduce((x, each), nothing, join, (x.ndim - 1,))
-    return jnp.where(peak == -jnp.inf, 0, peak), total
 
 
 def add_offsets(values: Array, offsets: Array) -> Array:
