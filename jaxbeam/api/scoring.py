@@ -45,8 +45,8 @@ def score(
     """Scores one continuation of each prompt, or each hypothesis of a search's `Result`.
 
     Add the EOS to a continuation to score it too. A prompt is read once, and a model that has a
-    `prefill` reads the continuations in one pass. `jax.grad` works through it. The keywords are as
-    in `Options`.
+    `prefill` reads many tokens at a time. A large call runs in pieces, and so needs little more
+    memory than a small one. `jax.grad` works through it. The keywords are as in `Options`.
 
     Returns:
         A `Result` whose `scores` [B, N] are the model's total log-probabilities, without processors

@@ -43,12 +43,10 @@ def run_to_end(model: Model, search: Search, state: State) -> Finished:
 
     if not state.cache.can_grow():
         return finish(state)
-    # Every stage is compiled and allocated, reached or not, so they are few and far apart.
+    # Every stage is compiled, reached or not. But a step attends over all the slots that there are,
+    # so stages further apart would make it pay for several times its keys.
     return lax.cond(
-        state.done.all(),
-        finish,
-        lambda state: run_to_end(model, search, loop.grow(state, 4)),
-        state,
+        state.done.all(), finish, lambda state: run_to_end(model, search, loop.grow(state)), state
     )
 
 
