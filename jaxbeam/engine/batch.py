@@ -226,10 +226,11 @@ class Batch:
         model, request, sizes = self._model, self._request(examples, group), self._sizes
         if self._prompt_cache is None or group > 1:
             return call(programs.start, model, self._search, request, sizes)
-        form, ids = form_of(model, sizes.prompt), request.prompt.ids[0, : request.prompt.lengths[0]]
+        form = form_of(model, sizes.prompt)
+        ids = np.asarray(request.prompt.ids)[0, : int(request.prompt.lengths[0])]
         cache, shared = (None, 0) if only_shapes else self._prompt_cache.find(form, ids)
         cache = call(programs.blank_cache, model, sizes) if cache is None else cache
-        filled = call(programs.resume, model, request.prompt, cache, np.int32([shared]))
+        filled = call(programs.resume, model, request.prompt, cache, np.full(1, shared, np.int32))
         if not only_shapes:
             self._prompt_cache.keep(form, ids[: len(ids) - (filled.output is None)], filled.cache)
         return call(programs.begin, model, self._search, request, sizes, filled)

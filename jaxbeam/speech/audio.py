@@ -62,7 +62,7 @@ class Recording:
         resampler, form = None, None
 
         def mono(frame: av.AudioFrame | None) -> list[np.ndarray]:
-            parts = resampler.resample(frame) if resampler else []
+            parts: list[Any] = resampler.resample(frame) if resampler else []
             return [
                 part.to_ndarray().reshape(-1, part.layout.nb_channels).mean(1) for part in parts
             ]

@@ -38,7 +38,7 @@ class Listener(Model):
     def init_cache(self, batch: int, length: int, source: Array) -> tuple[Any, dict[str, Array]]:
         cache = self.whisper.init_cache(batch, length, log_mel(source, self.mel_filters, self.hop))
         scratch = Cache.of(cache, self.whisper.cache_axes(cache), batch).reserve(1).value
-        start = jnp.full((batch, 1), self.traits.start_id, jnp.int32)
+        start = jnp.full((batch, 1), self.traits.start_id or 0, jnp.int32)
         logits = self.whisper.extend(start, scratch)[0].logits[:, 0].astype(jnp.float32)
         languages = jax.nn.softmax(logits[:, self.language_ids])
         return cache, {

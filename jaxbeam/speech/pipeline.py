@@ -110,7 +110,8 @@ class SpeechPipeline(Pipeline):
 
     def _transcribe(self, given: Any, each: Each, overrides: Any, prepares: bool) -> Outputs:
         read = self._read(given, each, overrides)
-        outputs, errors, windows = Outputs(), [], []
+        outputs, errors = Outputs(), []
+        windows: list[list[transcripts.Transcript]] = []
         for event in Transcription(self.whisper, read, prepares):
             if isinstance(event, Ending):
                 timestamps = bool(read[len(outputs)][1]["timestamps"])
