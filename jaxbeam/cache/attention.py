@@ -24,6 +24,7 @@ def attend(
     bias: Array | None = None,
     soft_cap: float | None = None,
     most_queries: int = MOST_QUERIES,
+    transposed_keys: bool = False,
 ) -> tuple[Array, Array]:
     """Attends with the beams on the query axis, which makes it one matrix product per head.
 
@@ -35,16 +36,19 @@ def attend(
         bias: Added to the scores; broadcasts likewise.
         soft_cap: Bounds the scores before that, as `capped` does.
         most_queries: With a larger t it attends in pieces, so that memory grows linearly.
+        transposed_keys: The keys are [B, G, D, S], which is faster for few queries and many keys.
 
     Returns:
         The output [rows, t, H, D], and the first head's weights, [rows, t, S].
     """
     rows, steps, heads, head_dim = queries.shape
     if steps > most_queries:
+        keys = keys.swapaxes(2, 3) if transposed_keys else keys
         return _attend_in_pieces(queries, keys, values, visible, bias, soft_cap)
-    batch, groups, slots, _ = keys.shape
+    batch, groups, slots, _ = values.shape
     by_head = queries.reshape(batch, -1, heads, head_dim).swapaxes(1, 2)
-    scores = product("bgqd,bgsd->bgqs", by_head.reshape(batch, groups, -1, head_dim), keys)
+    equation = "bgqd,bgds->bgqs" if transposed_keys else "bgqd,bgsd->bgqs"
+    scores = product(equation, by_head.reshape(batch, groups, -1, head_dim), keys)
     scores = capped(scores, soft_cap).reshape(batch, heads, -1, steps, slots)
     if bias is not None:
         scores += bias.astype(jnp.float32)

@@ -61,16 +61,23 @@ def _attend(
 ) -> Array:
     """Maps the projected `inputs` [B, S, ...] to the heads' outputs, [B, S, H × D]."""
     batch, width, _ = inputs.shape
-    by_head = [x.swapaxes(1, 2).astype(dtype) for x in block.split(inputs, arange(width, 2))]
-    # XLA would fold the transposes into the products, and then has no bfloat16 kernel for them.
-    queries, keys, values = by_head if dtype == jnp.float32 else lax.optimization_barrier(by_head)
+    queries, keys, values = (_by_head(x, dtype) for x in block.split(inputs, arange(width, 2)))
 
     def attend(piece: Piece) -> Array:
         own = bias
         if bias is not None:
             own = lax.dynamic_slice_in_dim(bias, width - piece.start, width, axis=4)
-        part = piece.of(queries, axis=2).swapaxes(1, 2)
+        part = piece.of(queries, axis=2).swapaxes(1, 2).astype(jnp.float32)
         mixed, _ = attention.attend(part, keys, values, visible, own, block.soft_cap, piece.size)
-        return mixed.reshape(batch, piece.size, -1).astype(jnp.float32)
+        return mixed.reshape(batch, piece.size, -1)
 
     return pieces.map(attend, inputs, block.num_heads * block.head_dim)
+
+
+def _by_head(x: Array, dtype: Any) -> Array:
+    """Returns x [B, S, H, D] as [B, H, S, D]."""
+    x = x.swapaxes(1, 2).astype(dtype)
+    if dtype == jnp.float32:
+        return x
+    # XLA would put the transpose off, and then widen both operands of the product to float32.
+    return lax.optimization_barrier(x.reshape(len(x), -1)).reshape(x.shape)

@@ -52,8 +52,8 @@ class _FlatSource(CacheNode):
     def attend(self, layer: int, queries: Array) -> tuple[Array, Array | None]:
         # As a sum, the mask lets XLA make one kernel of both products and the softmax.
         bias = jnp.where(self.mask, jnp.float32(0), attention.HIDDEN)[:, None, None, None]
-        stored = self.keys[layer].swapaxes(2, 3), self.values[layer]
-        output, weights = attention.attend(queries, *stored, None, bias)
+        stored = self.keys[layer], self.values[layer]
+        output, weights = attention.attend(queries, *stored, None, bias, transposed_keys=True)
         return output, weights if self.reports_attention else None
 
 
