@@ -1,8 +1,9 @@
-"""Records transformers' outputs in data/checkpoints.json. Run it where transformers is installed:
+"""Records transformers' outputs in data/. Run it where transformers and torch are installed:
 
 python -m tests.record [NAME ...]
 """
 
+import copy
 import functools
 import json
 import pathlib
@@ -14,6 +15,7 @@ import transformers
 
 from tests import tiny
 
+DATA, FILES = pathlib.Path(__file__).parent / "data", ("checkpoints.json", "configs.json")
 TRANSLATIONS = [
     "translate English to German: The house is wonderful.",
     (
@@ -42,18 +44,20 @@ REAL = {
 WHISPER_PROMPTS = [[50258, 50259, 50359, 50363], [50258]]
 
 
+def model_class(config):
+    if config.model_type == "whisper":
+        return transformers.AutoModelForSpeechSeq2Seq
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    return transformers.AutoModelForCausalLM
+
+
 def load(source):
     """Returns the model without its generation config, which only the text layer applies."""
     config = transformers.AutoConfig.from_pretrained(source)
-    kind = transformers.AutoModelForCausalLM
-    if config.is_encoder_decoder:
-        is_speech = config.model_type == "whisper"
-        kind = (
-            transformers.AutoModelForSpeechSeq2Seq
-            if is_speech
-            else transformers.AutoModelForSeq2SeqLM
-        )
-    model, report = kind.from_pretrained(source, dtype=torch.float32, output_loading_info=True)
+    model, report = model_class(config).from_pretrained(
+        source, dtype=torch.float32, output_loading_info=True
+    )
     # A tensor that is missing would be random, and one that is unexpected would be ignored.
     strays = {*report["missing_keys"], *report["unexpected_keys"]}
     assert all("vision_tower" in x or "projector" in x or "attn.bias" in x for x in strays), strays
@@ -102,9 +106,31 @@ def record(source, prompts, limit):
     return recorded
 
 
+def outline(fields):
+    """Returns what transformers builds from a config.json, without making any weights."""
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(fields))
+    with torch.device("meta"):
+        model = model_class(config).from_config(config)
+    left_out = ("shared", "vision_tower", "projector")
+    used = [x for name, x in model.state_dict().items() if not any(y in name for y in left_out)]
+    attention = [x for name, x in model.named_modules() if name.endswith("self_attn")]
+    window = getattr(config, "sliding_window", None)
+    return {
+        "config": fields,
+        "weights": sum(x.numel() for x in used),
+        "windows": sum(getattr(x, "sliding_window", window) or 0 for x in attention),
+        "eos": model.generation_config.eos_token_id,
+    }
+
+
+def save(name, cases):
+    lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(case)}" for name, case in cases.items())
+    source = f"transformers {transformers.__version__}"
+    (DATA / name).write_text(f'{{"source": "{source}", "cases": {{\n{lines}\n}}}}\n')
+
+
 def main():
-    path = pathlib.Path(__file__).parent / "data/checkpoints.json"
-    cases = json.loads(path.read_text())["cases"]
+    cases, configs = (json.loads((DATA / name).read_text())["cases"] for name in FILES)
     for name in sys.argv[1:] or [*tiny.CONFIGS, *REAL, "openai/whisper-tiny"]:
         if name in tiny.CONFIGS:
             with tempfile.TemporaryDirectory() as folder:
@@ -115,9 +141,8 @@ def main():
             cases[name] = record(name, prompts, limit) | {"texts": REAL[name]}
         else:
             cases[name] = record(name, WHISPER_PROMPTS, 12)
-    lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(case)}" for name, case in cases.items())
-    source = f"transformers {transformers.__version__}, generate"
-    path.write_text(f'{{"source": "{source}", "cases": {{\n{lines}\n}}}}\n')
+    save(FILES[0], cases)
+    save(FILES[1], {name: outline(case["config"]) for name, case in configs.items()})
 
 
 if __name__ == "__main__":

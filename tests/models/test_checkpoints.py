@@ -1,6 +1,7 @@
 """A checkpoint loads as transformers loads it, or is refused by name."""
 
 import json
+import math
 
 import jax
 import numpy as np
@@ -8,9 +9,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxbeam as jb
-from jaxbeam.models import CheckpointError, families
+from jaxbeam.models import Checkpoint, CheckpointError, Dense, Table, Tensor, families, loading
 from tests import tiny
-from tests.tables import assert_same
+from tests.tables import assert_same, recorded
+
+_, CONFIGS = recorded("configs")
 
 
 def edited(folder, name, edit, **changes):
@@ -131,3 +134,22 @@ def test_a_registered_family_loads(tmp_path, tiny_model, monkeypatch):
     assert jax.tree.structure(model) == jax.tree.structure(tiny_model("gpt2"))
     with pytest.raises(TypeError, match="Family"):
         jb.models.register("mine", describe)
+
+
+def num_weights(described):
+    if isinstance(described, Dense):
+        parts = described.parts
+        return described.inputs * sum(parts.values()) + sum(parts[x] for x in described.biased)
+    if isinstance(described, Table):
+        return described.vocab_size * described.d_model
+    return math.prod(described.shape) if isinstance(described, Tensor) else 0
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_published_configs_and_defaults_describe_the_model_of_transformers(tmp_path, name):
+    case = CONFIGS[name]
+    (tmp_path / "config.json").write_text(json.dumps(case["config"]))
+    config, blueprint = loading.describe(Checkpoint(tmp_path))
+    assert sum(map(num_weights, jax.tree.leaves(vars(blueprint)))) == case["weights"]
+    assert sum(x.attention.window or 0 for x in blueprint.decoder.layers) == case["windows"]
+    assert config.get("eos_token_id", None) == case["eos"]
