@@ -58,10 +58,12 @@ def _converted(name: str, value: Any) -> Any:
     setting, plain = SETTINGS[name], value
     if isinstance(value, os.PathLike):
         plain = os.fspath(value)
-    elif isinstance(value, numbers.Real) and not isinstance(value, bool):  # NumPy's too
+    elif isinstance(value, numbers.Integral):  # NumPy's too
+        plain = value if isinstance(value, bool) else int(value)
+    elif isinstance(value, numbers.Real):
         # Tables with gaps write their integers as 3.0.
-        is_whole = isinstance(value, numbers.Integral) or float(value).is_integer()
-        plain = int(value) if is_whole and setting.kind is int else float(value)  # type: ignore[call-overload]
+        number = float(value)
+        plain = int(number) if setting.kind is int and number.is_integer() else number
     try:
         plain = msgspec.convert(plain, setting.type)
     except msgspec.ValidationError:

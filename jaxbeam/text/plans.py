@@ -119,7 +119,8 @@ def plan(
     )
     steered = steered if native.get("return_prefix", True) else steered.without_prefix()
     prompts = steered.prompts
-    options = keywords.of_strategy(values, numbers) | steered.keywords | {"return_extras": False}
+    options: dict[str, Any] = {"return_extras": False}
+    options |= keywords.of_strategy(values, numbers) | steered.keywords
     openings = [[first] if first is not None and len(ids) == 1 else [] for ids in prompts]
     if demands(values):  # They count from the first new token, so this one goes before them.
         prompts = [[*ids, *opening] for ids, opening in zip(prompts, openings, strict=True)]

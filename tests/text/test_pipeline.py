@@ -152,6 +152,11 @@ def test_the_default_limit_fits_the_context(checkpoint):
         pipe("x" * 1024)
 
 
+def test_a_revision_reaches_the_checkpoint(checkpoint):
+    with pytest.raises(jb.models.CheckpointError, match="has no revision 'v2'"):
+        jb.Pipeline.load(checkpoint("t5"), revision="v2")
+
+
 def test_a_blank_text_gives_a_blank(pipe):
     outputs = pipe(["", "x", " \n"], task_prefix="a: ")
     assert [x[0].text for x in outputs] == ["", pipe("a: x")[0][0].text, ""]

@@ -95,6 +95,15 @@ def test_the_settled_text_of_any_tokens_only_grows(tmp_path, family):
             assert whole.startswith(tokenizer.decode(ids[:end], *options, is_whole=False)), ids
 
 
+def test_llama_2s_tokenizer_gives_transformers_ids(tmp_path):
+    reference = tiny_tokenizers.write(tmp_path, "llama", model="llama")
+    reference.add_bos_token = True
+    reference.save_pretrained(tmp_path)
+    pipe, texts = jb.Pipeline.load(tmp_path), ["a", " a", "a  é ", "é"]
+    assert list(map(pipe.encode, texts)) == list(map(reference.encode, texts))
+    assert pipe.encode("a")[0] == reference.bos_token_id
+
+
 def test_a_lone_sentencepiece_file_is_enough_and_no_file_is_refused(tmp_path):
     tiny.write(tmp_path, "t5")
     for name in ("tokenizer.json", "tokenizer_config.json"):
