@@ -20,24 +20,8 @@ import jaxbeam as jb
 from jaxbeam.text import steering
 
 SIZE, LIMIT = 400, 24
-WORDS = [
-    "the",
-    "cat",
-    "sat",
-    "on",
-    "a",
-    "mat.",
-    "that",
-    "hat,",
-    '"tan"',
-    "(ant);",
-    "été",
-    "Łódź",
-    "東京",
-    '{"n":',
-    "[10,",
-    "25]}.",
-]
+TEXT = 'the cat sat on a mat. that hat, "tan" (ant); été Łódź 東京 {"n": [10, 25]}.'
+WORDS = TEXT.split()
 CORPUS = [" ".join(random.Random(line).choices(WORDS, k=8)) for line in range(60)]
 CONTROLS = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
 EOS = 1
@@ -301,6 +285,49 @@ def test_promises_hold_under_other_rules(vocabularies, options):
     for text, status, ids in run(vocabularies["byte-level"], options=options, **asked):
         check(text, status, asked)
         assert len(ids) - 2 > options.get("min_new_tokens", 0)
+
+
+@pytest.mark.slow
+def test_a_long_list_is_split_and_all_of_it_holds(vocabularies, monkeypatch):
+    monkeypatch.setattr(steering.phrases, "_BYTES_PER_LOT", 2)
+    asked = {"suppress": ["a", "e", "t", " "], "forced_prefix": "Łó", "stop": ["."]}
+    for text, status, _ in run(vocabularies["fallback"], samples, **asked):
+        check(text, status, asked)
+
+
+@pytest.mark.slow
+def test_control_tokens_are_text_only_when_asked(vocabularies):
+    asked = {"regex": "<extra_id_0> cat", "continues": False}
+    assert run(vocabularies["t5"], samples, special_tokens=True, **asked)[0][0] == asked["regex"]
+    with pytest.raises(ValueError, match="cannot spell '<'"):
+        run(vocabularies["t5"], samples, **asked)
+
+
+@pytest.mark.slow
+def test_whisper_may_put_a_space_first_and_times_anywhere():
+    inner = json.loads(byte_level().backend_tokenizer.to_str())["model"]
+    merges = list(map(tuple, inner["merges"]))
+    tokenizer = transformers.WhisperTokenizer(inner["vocab"], merges, **CONTROLS)
+    tokenizer.add_tokens(["<|notimestamps|>"], special_tokens=True)
+    tokenizer.add_tokens(["<|0.00|>"])
+    time, logits = len(tokenizer) - 1, np.zeros((64, SIZE))
+    logits[:, time] = 3
+    for asked in ({"choices": ["the cat"]}, {"regex": "the cat"}):
+        vocabulary, model = steering.Vocabulary(tokenizer, SIZE), model_of(logits)
+        found = run(vocabulary, samples, continues=False, model=model, **asked)
+        assert {text for text, *_ in found} == {"the cat"}
+        assert any(time in ids for *_, ids in found)
+        assert any(vocabulary.read(ids[2:]) == b" the cat" for *_, ids in found)
+
+
+@pytest.mark.slow
+def test_alternatives_branch_after_a_prefix_is_finished(vocabularies):
+    vocabulary = vocabularies["byte-level"]
+    given = {"model": favouring(vocabulary, " the", " cat", " sat"), "forced_prefix": "t"}
+    found = run(
+        vocabulary, jb.alternatives, options={"num_decodes": 3, "max_new_tokens": 2}, **given
+    )
+    assert [text for text, *_ in found] == ["the the", "the cat", "the sat"]
 
 
 @pytest.mark.slow

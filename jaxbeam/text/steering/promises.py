@@ -12,7 +12,7 @@ def of_text(vocabulary: Vocabulary, settings: Constraints) -> list[Automaton]:
     """Returns the automata of `regex`, `json_schema` and `suppress`. They allow only UTF-8."""
     if names := settings.given("regex", "json_schema"):
         automaton, literals = _pattern(names[0], getattr(settings, names[0]))
-        vocabulary.spell(names[0], [character.encode() for character in literals])
+        vocabulary.check_characters(names[0], literals)
     else:
         automaton = _pattern("regex", "(?s).*")[0]
     if not settings.suppress:

@@ -7,23 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxbeam.text.steering.expressions import (
-    ALL,
-    ANY_BYTES,
-    EMPTY,
-    NOTHING,
-    Ahead,
-    Behind,
-    Expression,
-    Ranges,
-    Repeat,
-    chain,
-    character,
-    either,
-    literal,
-    optional,
-    without,
-)
+from jaxbeam.text.steering import expressions
+from jaxbeam.text.steering.expressions import ANY_BYTES, EMPTY, Ahead, Behind, Expression, chain
 
 MOST_CHARACTERS = 5400
 """How long a pattern may be, with its counted repeats written out."""
@@ -64,9 +49,9 @@ class Reader:
             )
         return self._chain(parsed, parsed.state.flags)
 
-    def character(self, ranges: Ranges) -> Expression:
+    def character(self, ranges: expressions.Ranges) -> Expression:
         """Returns the expression for one character of `ranges`."""
-        return character(ranges)
+        return expressions.character(ranges)
 
     def anchor(self, kind: str, flags: int) -> Expression:
         """Returns the expression for ^, $, \\A, \\Z, \\b or \\B, by the parser's name for it."""
@@ -74,16 +59,23 @@ class Reader:
         if kind.startswith("AT_BEGINNING"):
             return Behind(_LINE_START if by_line and kind == "AT_BEGINNING" else EMPTY, True)
         if kind == "AT_END":
-            return Ahead(optional(chain(literal("\n"), ANY_BYTES if by_line else EMPTY)), True)
+            return Ahead(
+                expressions.optional(
+                    chain(expressions.literal("\n"), ANY_BYTES if by_line else EMPTY)
+                ),
+                True,
+            )
         if kind == "AT_END_STRING":
             return Ahead(EMPTY, True)
         before, after = _around_word(flags & re.ASCII)
         differ = kind == "AT_BOUNDARY"
-        sides = either(chain(Behind(before, x), Ahead(after, x != differ)) for x in (True, False))
+        sides = expressions.either(
+            chain(Behind(before, x), Ahead(after, x != differ)) for x in (True, False)
+        )
         # Whether \B matches an empty text depends on the version of Python.
         if differ or re.fullmatch(r"\B", ""):
             return sides
-        return chain(sides, either([Behind(EMPTY, False), Ahead(EMPTY, False)]))
+        return chain(sides, expressions.either([Behind(EMPTY, False), Ahead(EMPTY, False)]))
 
     def behind(self, part: Expression, holds: bool) -> Expression:
         """Returns the expression for a look behind."""
@@ -106,7 +98,7 @@ class Reader:
                 members = tuple(value) if op.name == "IN" else value
                 return self.character(_ranges(op, members, flags))
             case "BRANCH":
-                return either(self._chain(items, flags) for items in value[1])
+                return expressions.either(self._chain(items, flags) for items in value[1])
             case "SUBPATTERN":
                 _, added, removed, items = value
                 kept = (
@@ -116,7 +108,7 @@ class Reader:
             case "MAX_REPEAT" | "MIN_REPEAT":
                 least, most, items = value
                 bound = None if most == _parser.MAXREPEAT else most
-                return Repeat(self._chain(items, flags), least, bound)
+                return expressions.Repeat(self._chain(items, flags), least, bound)
             case "AT":
                 return self.anchor(value.name, flags)
             case "ASSERT" | "ASSERT_NOT":
@@ -126,16 +118,18 @@ class Reader:
                     return self.behind(part, holds)
                 return Ahead(chain(part, ANY_BYTES), holds)
             case "FAILURE":
-                return NOTHING
+                return expressions.NOTHING
         raise self.refusal(_NOT_REGULAR.get(op.name, op.name))
 
 
-_LINE_START = optional(chain(ANY_BYTES, literal("\n")))
+_LINE_START = expressions.optional(chain(ANY_BYTES, expressions.literal("\n")))
 
 
 @functools.cache
 def _around_word(flags: int) -> tuple[Expression, Expression]:
-    word = character(_ranges(_parser.IN, ((_parser.CATEGORY, _parser.CATEGORY_WORD),), flags))
+    word = expressions.character(
+        _ranges(_parser.IN, ((_parser.CATEGORY, _parser.CATEGORY_WORD),), flags)
+    )
     return chain(ANY_BYTES, word), chain(word, ANY_BYTES)
 
 
@@ -155,12 +149,14 @@ def _written_out(items: Any) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def _ranges(op: Any, value: Any, flags: int) -> Ranges:
+def _ranges(op: Any, value: Any, flags: int) -> expressions.Ranges:
     """Returns the characters that one item of a pattern matches."""
     members = value if op.name == "IN" else [(op, value)]
     if not flags & re.IGNORECASE and all(x.name in ("LITERAL", "RANGE") for x, _ in members):
         spans = ((x, x + 1) if isinstance(x, int) else (x[0], x[1] + 1) for _, x in members)
-        return without(ALL, without(ALL, tuple(spans)))
+        return expressions.without(
+            expressions.ALL, expressions.without(expressions.ALL, tuple(spans))
+        )
     # Only `re` itself knows its classes and its rules of case, so it is shown every character.
     state = _parser.State()
     state.flags = flags if flags & re.ASCII else flags | re.UNICODE
@@ -171,4 +167,6 @@ def _ranges(op: Any, value: Any, flags: int) -> Ranges:
 
 @functools.cache
 def _every_character() -> str:
-    return np.arange(*ALL[0], dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
+    return (
+        np.arange(*expressions.ALL[0], dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
+    )

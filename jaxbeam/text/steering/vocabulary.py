@@ -78,7 +78,7 @@ class Vocabulary:
     def columns(self) -> tuple[np.ndarray, list[np.ndarray]]:
         """The ids of the tokens that have bytes, longest first, and their first bytes, second..."""
         lengths = np.array([len(piece or b"") for piece in self.pieces])
-        joined = np.frombuffer(b"".join(filter(None, self.pieces)), np.uint8)
+        joined = np.frombuffer(self._joined, np.uint8)
         ids = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
         starts, lengths = (lengths.cumsum() - lengths)[ids], lengths[ids]
         return ids, [joined[starts[lengths > at] + at] for at in range(lengths[0])]
@@ -133,6 +133,14 @@ class Vocabulary:
             own if gives(own, text) else self._fewest(name, text)
             for own, text in zip(self._encode(strings), texts, strict=True)
         ]
+
+    def check_characters(self, name: str, characters: Iterable[str]) -> None:
+        """Refuses a character that no token holds, and that no tokens spell together."""
+        self.spell(name, [x for x in map(str.encode, characters) if x not in self._joined])
+
+    @functools.cached_property
+    def _joined(self) -> bytes:
+        return b"".join(filter(None, self.pieces))
 
     def _fewest(self, name: str, text: bytes) -> list[int]:
         """Returns the fewest tokens that give `text`."""
