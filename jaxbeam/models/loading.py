@@ -25,6 +25,7 @@ def load(
 
     Args:
         name: A folder, or a name such as "openai-community/gpt2". Weights must be safetensors.
+            They are downloaded only once the config has been accepted.
         dtype: "float32", "bfloat16" or "int8". The last two are approximate. On a CPU, int8 is
             faster from JAX 0.10 on, and bfloat16 from 0.12 unless there is only one row. On JAX
             0.7 both take three to four times as long as float32.
@@ -45,6 +46,8 @@ def load(
         raise ValueError(f"dtype must be one of {', '.join(map(repr, DTYPES))}; got {dtype!r}.")
     window = None if attention_window is None else checks.size("attention_window", attention_window)
     checkpoint = name if isinstance(name, Checkpoint) else Checkpoint(name, revision)
+    if revision not in (None, checkpoint.revision):
+        raise ValueError("With a Checkpoint, give the revision to it and not to load.")
     config, blueprint = describe(checkpoint)
     traits = _traits(checkpoint, config, blueprint, bake_weights)
     params = read_weights(blueprint, checkpoint, dtype)
