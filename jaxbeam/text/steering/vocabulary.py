@@ -45,6 +45,7 @@ class Vocabulary:
         """Maps the name of each control token to its id."""
         tokenizer = self.tokenizer
         added = {x.content: i for i, x in tokenizer.added_tokens_decoder.items() if x.special}
+        added |= getattr(tokenizer, "lang_token_to_id", {})  # M2M100's, which it may not mark
         added |= {tokenizer.convert_ids_to_tokens(i): i for i in self._control_ids}
         return (
             dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True)) | added
