@@ -89,8 +89,8 @@ def resolve(*layers: Mapping[str, Any]) -> Values:
             options = {"sample": ["greedy", "beam"], "beam-sample": ["beam"]}.get(named, options)
             if named != "distinct":
                 layer = {name: x for name, x in layer.items() if not _is_for_sampling(name)}
-        needed = [name for name in layer if name != "require"]
-        strategy = _first_that_fits(options, needed, layer.get("require", values["require"]))
+        inherited = values["require"] if values["strategy"] == "beam" else None
+        strategy = _first_that_fits(options, list(layer), layer.get("require", inherited))
         values = {name: x if applies(name, strategy) else None for name, x in values.items()}
         if "rule" in layer and layer["rule"] != (values["rule"] or "transformers"):
             values |= {"early_stopping": None, "patience": None}
@@ -112,10 +112,5 @@ def _first_that_fits(options: list[str], names: list[str], require: list[str] | 
     if not fitting:
         unused = ", ".join(name for name in names if not applies(name, options[0]))
         raise ValueError(f"{unused} cannot be used with strategy {options[0]!r}.")
-    for option in fitting:
-        if not require or applies("require", option):
-            return option
-    raise ValueError(
-        f"require cannot be used with strategy {fitting[0]!r}. Use beam search, or lift it with "
-        "require=[]."
-    )
+    # Beam search places a required phrase best.
+    return "beam" if require and "beam" in fitting else fitting[0]

@@ -117,6 +117,8 @@ def plan(
     steered = steering.steer(
         parts.vocabulary, steering.Constraints(**asked), prompts, continues_prompt
     )
+    if "required_phrases" in steered.keywords and values["strategy"] != "beam":
+        raise ValueError(f"require with {len(values['require'])} phrases needs strategy 'beam'.")
     steered = steered if native.get("return_prefix", True) else steered.without_prefix()
     prompts = steered.prompts
     options: dict[str, Any] = {"return_extras": False}

@@ -183,7 +183,7 @@ class Decoding(TypedDict, total=False):
     json_schema: Annotated[
         str | dict[str, Any], Setting("The output is JSON that fits this schema.")
     ]
-    require: Annotated[Strings, _for(("beam",), "A phrase that the output must contain.")]
+    require: Annotated[Strings, Setting("A phrase that the output must contain.")]
     boost: Annotated[Strings, Setting("A phrase to favour.")]
     boost_bonus: Annotated[float, Setting("What each token of such a phrase gains.", 1.0)]
     batch_size: Annotated[int, Setting("Inputs decoded at a time. By default it suits the device.")]

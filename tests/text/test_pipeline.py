@@ -131,10 +131,12 @@ def test_a_seed_changes_no_strategy_and_a_constraint_is_never_dropped(checkpoint
     for keywords in [{"seed": 0}, {"temperature": 0, "top_p": 0.5}]:
         values = pipe.settings(**keywords)
         assert (values["strategy"], values["num_beams"], values["require"]) == ("beam", 3, ["xyz"])
-    for keywords in [{"temperature": 0.5}, {"strategy": "greedy"}]:
-        with pytest.raises(ValueError, match="require cannot be used"):
-            pipe.settings(**keywords)
-    assert pipe.settings(temperature=0.5, require=[])["strategy"] == "sample"
+    values = pipe.settings(temperature=0.5)
+    assert (values["strategy"], values["require"]) == ("sample", ["xyz"])
+    assert "xyz" in pipe("x", strategy="greedy", max_new_tokens=8)[0][0].text
+    assert layers.resolve({"require": ["x"], "strategy": "greedy"}, {})["strategy"] == "greedy"
+    with pytest.raises(ValueError, match="7 phrases needs strategy 'beam'"):
+        pipe("x", strategy="greedy", require=list("abcdefg"))
 
 
 def test_zero_turns_sampling_or_a_filter_off(pipe):
