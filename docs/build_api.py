@@ -14,7 +14,7 @@ from jaxbeam.text.settings import SETTINGS
 SECTIONS = {
     "Searches": "beam_search greedy sample alternatives score Options Result Status SearchTree "
     "Update TokenEvent brevity_penalty_fn beam_step backtrack",
-    "Requests": "Engine EngineUpdate",
+    "Requests": "Engine EngineUpdate PromptCache",
     "Rules": "rules.transformers rules.ctranslate2 rules.axlearn rules.flax rules.in_beam",
     "Processors": " ".join(f"processors.{x}" for x in jaxbeam.processors.__all__ if x.islower())
     + " processors.Catalogue",
@@ -30,6 +30,7 @@ SECTIONS = {
     "axlearn.logit_modifiers.chain axlearn.logit_modifiers.scale_by "
     "axlearn.logit_modifiers.top_k_logits axlearn.logit_modifiers.top_p_logits",
     "Text": "Pipeline text.hypotheses.Hypothesis plot.search_tree plot.attention",
+    "Speech": "speech.SpeechPipeline speech.Transcript speech.Segment speech.AudioError",
 }
 
 

@@ -98,8 +98,6 @@ class Whisper:
         """Returns the search for `windows`. Their `numbers` seed their samples."""
         latest = self._fields.get("max_initial_timestamp_index") or 2**30
         rules = [processors.timestamps(self.first_time, latest_start=latest)] * is_timed
-        if plans.demands(values):  # Times have no text, so beams would fill with one choice.
-            rules.append(processors.suppress_tokens(range(self.first_time, self.parts.vocab_size)))
         keywords: Any = {"source": np.stack(list(map(self.padded, windows))), "processors": rules}
         prompts = [self.prompt(values, is_timed)] * len(windows)
         return plans.plan(

@@ -304,7 +304,7 @@ def test_control_tokens_are_text_only_when_asked(vocabularies):
 
 
 @pytest.mark.slow
-def test_whisper_may_put_a_space_first_and_times_anywhere():
+def test_whisper_may_put_a_space_first_and_times_in_free_text():
     inner = json.loads(byte_level().backend_tokenizer.to_str())["model"]
     merges = list(map(tuple, inner["merges"]))
     tokenizer = transformers.WhisperTokenizer(inner["vocab"], merges, **CONTROLS)
@@ -316,8 +316,10 @@ def test_whisper_may_put_a_space_first_and_times_anywhere():
         vocabulary, model = steering.Vocabulary(tokenizer, SIZE), model_of(logits)
         found = run(vocabulary, samples, continues=False, model=model, **asked)
         assert {text for text, *_ in found} == {"the cat"}
-        assert any(time in ids for *_, ids in found)
+        assert not any(time in ids for *_, ids in found)
         assert any(vocabulary.read(ids[2:]) == b" the cat" for *_, ids in found)
+    found = run(vocabulary, samples, continues=False, model=model, suppress=["cat"])
+    assert any(time in ids for *_, ids in found)
 
 
 @pytest.mark.slow

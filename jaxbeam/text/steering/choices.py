@@ -2,47 +2,16 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxbeam import processors
-from jaxbeam.core.arrays import resize, where
-from jaxbeam.core.checks import Bounds
-from jaxbeam.processors.base import Context, Processor, Regroupable
+from jaxbeam.processors.base import Processor
 from jaxbeam.text.steering import phrases, promises
 from jaxbeam.text.steering.automata import Automaton
 from jaxbeam.text.steering.constraints import Constraints
 from jaxbeam.text.steering.openings import Opening
 from jaxbeam.text.steering.vocabulary import Vocabulary
-
-
-class _AmongSilentTokens(Regroupable):
-    """Lets tokens without text, such as timestamps, come anywhere in an item that has room."""
-
-    constrains = True
-
-    catalogue: processors.Catalogue
-    silent: Array  # [V]
-    longest: Array
-
-    def check(self, bounds: Bounds) -> None:
-        self.catalogue.check(bounds)
-        bounds.check_fits("choices", self.longest)
-
-    def init(self, context: Context) -> Any:
-        return self.catalogue.init(context)
-
-    def update(self, tokens: Array, context: Context) -> Any:
-        is_silent = jnp.asarray(self.silent).at[tokens].get(mode="clip")
-        return where(is_silent, context.state, self.catalogue.update(tokens, context))
-
-    def __call__(self, scores: Array, context: Context) -> Array:
-        has_room = (context.step + self.longest < context.limit)[:, None, None]
-        is_free = has_room & resize(self.silent, scores.shape[-1])[None, None]
-        return jnp.where(is_free, scores, self.catalogue(scores, context))
 
 
 def processor(
@@ -53,12 +22,7 @@ def processor(
     distinct = {x: place for place, x in enumerate(dict.fromkeys(openings))}
     catalogue = _catalogue(vocabulary, settings, tuple(distinct))
     rows = np.array([distinct[x] for x in openings], np.intp)
-    catalogue = catalogue.replace(root=catalogue.root[rows], root_stop=catalogue.root_stop[rows])
-    if not vocabulary.silent.any():
-        return catalogue
-    assert catalogue.items is not None
-    arrays: Any = vocabulary.silent, np.int32(catalogue.items.longest)
-    return _AmongSilentTokens(catalogue.replace(items=None), *arrays)
+    return catalogue.replace(root=catalogue.root[rows], root_stop=catalogue.root_stop[rows])
 
 
 @functools.lru_cache(maxsize=8)

@@ -59,6 +59,8 @@ def guide(
 
     classes, (table,) = automata.over_tokens(vocabulary, automaton.table)
     table = np.where(within_token[table], np.uint16(DEAD), table)
+    if has_goal:  # Beams would otherwise fill with one text, and these tokens at different places.
+        classes[vocabulary.silent] = CONTROL
     if bans:
         table[:, CONTROL] = DEAD
     distance = distances(table, np.flatnonzero(automaton.accepting).tolist())
