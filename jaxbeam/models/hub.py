@@ -10,6 +10,8 @@ from huggingface_hub import errors
 
 from jaxbeam.models.errors import CheckpointError
 
+_PARTLY_CACHED = "is only partly cached, and the hub cannot be reached; load it once while online"
+
 
 def fetch(name: str, revision: str | None, patterns: Sequence[str]) -> pathlib.Path:
     """Returns a folder, named after its commit, with every file that matches `patterns`."""
@@ -17,30 +19,33 @@ def fetch(name: str, revision: str | None, patterns: Sequence[str]) -> pathlib.P
         huggingface_hub.snapshot_download, name, revision=revision, allow_patterns=list(patterns)
     )
     # A complete earlier download needs neither the network nor a progress bar.
-    with contextlib.suppress(OSError, ValueError):
-        if _is_listed(name, revision):
+    if _is_listed(name, revision):
+        with contextlib.suppress(OSError, ValueError):
             return pathlib.Path(download(local_files_only=True))
     try:
         folder = pathlib.Path(download())
+        # Without the hub, its client hands over whatever is cached. Going on without this file
+        # could lose the EOS ids.
+        if _is_listed(name, revision) or _is_known(name, folder.name, "generation_config.json"):
+            return folder
     except Exception as error:  # The hub's client raises several unrelated families.
         raise CheckpointError(f"Checkpoint {name!r} {_reason(error, revision)}.") from error
-    # Without the hub, its client hands over whatever is cached. Going on without this file could
-    # lose the EOS ids, so it must be there or be known not to exist.
-    known = huggingface_hub.try_to_load_from_cache(name, "generation_config.json", None, revision)
-    if known is None and not _is_listed(name, revision):
-        raise CheckpointError(f"Checkpoint {name!r} {_PARTLY_CACHED}.")
-    return folder
-
-
-_PARTLY_CACHED = "is only partly cached, and the hub cannot be reached; load it once while online"
+    raise CheckpointError(f"Checkpoint {name!r} {_PARTLY_CACHED}.")
 
 
 def _is_listed(name: str, revision: str | None) -> bool:
     """Says whether the cache knows the repository's files, and so can tell which it lacks."""
-    try:
-        return bool(huggingface_hub.get_cached_repo_tree(name, revision=revision))
-    except errors.CachedRepoTreeNotFoundError:
-        return False
+    if hasattr(huggingface_hub, "get_cached_repo_tree"):  # Older clients keep no such list.
+        with contextlib.suppress(errors.CachedRepoTreeNotFoundError, OSError, ValueError):
+            return bool(huggingface_hub.get_cached_repo_tree(name, revision=revision))
+    return False
+
+
+def _is_known(name: str, commit: str, filename: str) -> bool:
+    """Says whether a file is cached or, as the client notes when it asks, does not exist."""
+    with contextlib.suppress(errors.EntryNotFoundError):
+        huggingface_hub.hf_hub_download(name, filename, revision=commit)
+    return huggingface_hub.try_to_load_from_cache(name, filename, revision=commit) is not None
 
 
 def _reason(error: Exception, revision: str | None) -> str:
@@ -52,7 +57,7 @@ def _reason(error: Exception, revision: str | None) -> str:
             return f"is not a folder, nor on the hub; check the name or, if it is private, {log_in}"
         case errors.RevisionNotFoundError():
             return f"has no revision {revision!r}; give a branch, a tag or a commit"
-        case errors.IncompleteSnapshotError():
+        case errors.LocalEntryNotFoundError() if hasattr(error, "snapshot_path"):
             return _PARTLY_CACHED
     return (
         f"is not a folder, and could not be fetched from the hub ({type(error).__name__}); check "

@@ -16,6 +16,10 @@ from tests import tiny
 
 NAME = "someone/model"
 
+pytestmark = pytest.mark.skipif(
+    not hasattr(huggingface_hub, "get_cached_repo_tree"), reason="needs a recent hub client"
+)
+
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
