@@ -29,8 +29,15 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu_compile: compiles for H100s, and runs nothing")
+    config.addinivalue_line("markers", "cpu_program: describes the program that a CPU is given")
     if config.getoption("--gpu-forms"):
         config.add_cleanup(_choose_forms("cuda").undo)
+
+
+def pytest_runtest_setup(item):
+    is_for_cpu = jax.default_backend() == "cpu" and not item.config.getoption("--gpu-forms")
+    if item.get_closest_marker("cpu_program") and not is_for_cpu:
+        pytest.skip("another device's program differs")
 
 
 def _choose_forms(platform):

@@ -38,6 +38,7 @@ def shapes(pattern, text):
 
 @pytest.mark.parametrize("name", ["gpt2", "t5"])
 @pytest.mark.parametrize("paged", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.cpu_program
 def test_the_loop_never_copies_tiles_or_gathers_keys(tiny_model, name, paged):
     model = tiny_model(name).with_pages(5) if paged else tiny_model(name)
     state, text = loop_program(
@@ -51,6 +52,7 @@ def test_the_loop_never_copies_tiles_or_gathers_keys(tiny_model, name, paged):
     assert sorted(cache.past.keys[0].shape) not in moved
 
 
+@pytest.mark.cpu_program
 def test_top_p_passes_over_the_vocabulary_a_few_times(monkeypatch):
     passes, while_loop = [], nucleus.while_loop
 
@@ -107,6 +109,7 @@ def test_no_feature_sorts_the_vocabulary():
         assert max(map(int, ranked)) < VOCAB / 10
 
 
+@pytest.mark.cpu_program
 def test_the_log_softmax_is_never_written_out():
     table = np.zeros((7, VOCAB), np.float32)
     step = jax.tree_util.Partial(lambda table, ids, cache: (table[ids[:, 0] % 7], cache), table)
@@ -115,6 +118,7 @@ def test_the_log_softmax_is_never_written_out():
     assert len(re.findall(rf"subtract .*: tensor<2x4x{VOCAB}xf32>", text)) == 1, "that within exp"
 
 
+@pytest.mark.cpu_program
 def test_few_rows_leave_int8_weights_on_the_side_that_is_not_repacked(tiny_model):
     call = jb.beam_search.read(tiny_model("gpt2", dtype="int8"), [[2]], max_new_tokens=4)
     _, text = loop_program(call)
@@ -244,6 +248,7 @@ def test_a_step_in_a_catalogue_ranks_few_more_tokens_than_could_win(monkeypatch)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("search", [jb.beam_search, jb.greedy])
+@pytest.mark.cpu_program
 def test_a_catalogue_that_comes_last_never_writes_out_its_mask(search):
     catalogue = processors.choices([[2, 3], [VOCAB - 1, 4]], eos=False)
     model = jb.from_closure(lambda ids, cache: (jax.nn.one_hot(ids[:, 0], VOCAB), cache), {})

@@ -202,9 +202,6 @@ def _set_by_comparing(scores: Array, ids: Array, values: Array) -> Array:
 def highest(x: Array, k: int) -> tuple[Array, Array]:
     """`lax.top_k` along the rows of x [B, M], which has no NaN. Ties go to the lower index."""
     mesh = jax.typeof(x).sharding.mesh
-    if k == 1:
-        index = lax.argmax(x, 1, jnp.int32)[:, None]
-        return take(x, index), index
 
     def by_library(x: Array) -> tuple[Array, Array]:
         if mesh.size <= 1 or mesh.are_all_axes_manual:
@@ -213,15 +210,20 @@ def highest(x: Array, k: int) -> tuple[Array, Array]:
         negated, index = lax.sort_key_val(-x, jnp.broadcast_to(arange(x.shape[1], 2), x.shape))
         return -negated[:, :k], index[:, :k]
 
-    def by_counting(x: Array) -> tuple[Array, Array]:
-        own, other, places = x[:, :, None], x[:, None], arange(x.shape[1], 3)
-        ranks = count(jnp.where(places < places.mT, other >= own, other > own))
-        index = jnp.where(ranks[:, None] == arange(k, 3).mT, places, 0).max(2)
+    def by_comparing(x: Array) -> tuple[Array, Array]:
+        index = lax.argmax(x, 1, jnp.int32)[:, None] if k == 1 else _first_by_rank(x, k)
         return take(x, index), index
 
-    if x.shape[1] > FEW_ENTRIES:
+    if k > 1 and x.shape[1] > FEW_ENTRIES:
         return by_library(x)
-    return by_platform(x, gpu=by_counting, other=by_library)
+    return by_platform(x, gpu=by_comparing, other=by_library)
+
+
+def _first_by_rank(x: Array, k: int) -> Array:
+    """An entry's rank is the number of those that come before it."""
+    own, other, places = x[:, :, None], x[:, None], arange(x.shape[1], 3)
+    ranks = count(jnp.where(places < places.mT, other >= own, other > own))
+    return jnp.where(ranks[:, None] == arange(k, 3).mT, places, 0).max(2)
 
 
 def while_loop(

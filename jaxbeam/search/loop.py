@@ -100,19 +100,21 @@ def run(
 ) -> State:
     """Takes up to `max_steps`, while `min_active` examples need them and the cache has room."""
     search, state = search.join(state.settings), _released(state)
+    first_step = state.step
 
-    def keep_going(carry: tuple[Array, State]) -> Array:
-        steps, state = carry
-        return (steps < max_steps) & (count(~state.done) >= min_active) & ~is_full(state)
+    # The condition is found within the step, which a GPU is given as a whole.
+    def checked(state: State) -> tuple[Array, State]:
+        active = count(~state.done & (state.step - first_step < max_steps))
+        return (active >= min_active) & ~is_full(state), state
 
     def step(carry: tuple[Array, State]) -> tuple[Array, State]:
-        steps, state = carry
+        state = carry[1]
         output, cache = reading.extend(model, _next_tokens(state), state.cache)
-        return steps + 1, _released(_advance(model, search, state.replace(cache=cache), output))
+        return checked(_released(_advance(model, search, state.replace(cache=cache), output)))
 
     like = (state.lengths, state.history, state.cache, search)
     inputs = state.cache if _gains_from_rewriting(model, state) else None
-    return while_loop(keep_going, step, (jnp.int32(0), state), like=like, inputs=inputs)[1]
+    return while_loop(lambda carry: carry[0], step, checked(state), like=like, inputs=inputs)[1]
 
 
 def is_full(state: State) -> Array:

@@ -2,13 +2,15 @@
 
 import functools
 import itertools
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbeam.core.arrays import NO_TOKEN, always_jit, arange, take, where
+from jaxbeam.core.arrays import NO_TOKEN, Tree, always_jit, arange, take, where
+from jaxbeam.core.platforms import by_platform, computed_now
+from jaxbeam.core.pytree import PyTree
 from jaxbeam.core.result import SearchTree, Status
 from jaxbeam.core.topk import Scores
 from jaxbeam.processors.bans import Ban
@@ -18,6 +20,33 @@ from jaxbeam.processors.menu import Ending, Lister, Menu
 from jaxbeam.search.listed import Listed, normalized_live
 from jaxbeam.search.state import Search, State
 from jaxbeam.search.strategy import Beams, Frontier
+
+
+class _Move(PyTree):
+    """Where a step changes the arrays that grow with the output.
+
+    Attributes:
+        step: [B]. The index of the tree's new row, or -1 for an example that takes no step.
+        parents: [B, K]. The beam whose past each one takes over.
+        positions: [B, K]. Where in the history its token goes, or -1 if it got none.
+        row: [B, K]. The beams as the tree records them.
+    """
+
+    step: Array
+    parents: Array
+    positions: Array
+    row: SearchTree
+
+    @classmethod
+    def of(cls, state: State, beams: Beams, stepping: Array) -> Self:
+        grew = beams.length == state.step[:, None] + 1
+        return cls(
+            jnp.where(stepping, state.step, -1),
+            # A slot without a live hypothesis follows the first beam, and so keeps no keys alive.
+            jnp.where(beams.live & stepping[:, None], beams.parent, 0),
+            jnp.where(grew, state.lengths[:, None], -1),
+            SearchTree(jnp.where(grew, beams.token, NO_TOKEN), beams.parent, beams.log_prob),
+        )
 
 
 def advance(search: Search, state: State, logits: Array, extras: dict[str, Array]) -> State:
@@ -40,23 +69,20 @@ def advance(search: Search, state: State, logits: Array, extras: dict[str, Array
     beams, strategy_state = strategy.step(frontier, state.strategy_state)
     beams = _undo_failed_step(beams, state.beams, strategy.independent)
 
+    move = _Move.of(state, beams, stepping)
+    beams, strategy_state = _if(
+        stepping, (beams, strategy_state), (state.beams, state.strategy_state)
+    )
+    done, moved = state.done | strategy.done(beams, strategy_state), (~state.done).astype(jnp.int32)
+    move, done, step = computed_now((move, done, state.step + moved))
+
     new = state.replace(
         beams=beams, strategy_state=strategy_state, tracked=tracked, attention=attention
     )
-    new = _record(_follow_parents(search, new, context, stepping), extras, stepping)
-    for name in ("beams", "strategy_state", "tracked", "attention", "history"):
-        kept = jax.tree.map(
-            lambda a, b: where(stepping, a, b) if jnp.ndim(a) else a,
-            getattr(new, name),
-            getattr(state, name),
-        )
-        new = new.replace(**{name: kept})
-    moved = (~state.done).astype(jnp.int32)
-    new = new.replace(
-        done=state.done | strategy.done(new.beams, new.strategy_state),
-        step=state.step + moved,
-        lengths=state.lengths + moved,
-    )
+    new = _record(_follow_parents(search, new, context, move), move, extras)
+    for name in ("tracked", "attention", "history"):
+        new = new.replace(**{name: _if(move.step >= 0, getattr(new, name), getattr(state, name))})
+    new = new.replace(done=done, step=step, lengths=state.lengths + moved)
     if search.monitor is None:
         return new
     return halt(
@@ -71,47 +97,51 @@ def halt(search: Search, state: State, beams: Array, status: Status) -> State:
     return state.replace(beams=ended, done=done)
 
 
-def _follow_parents(search: Search, state: State, context: Context, stepping: Array) -> State:
+def _if(stepping: Array, new: Tree, old: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: where(stepping, a, b) if jnp.ndim(a) else a, new, old)
+
+
+def _follow_parents(search: Search, state: State, context: Context, move: _Move) -> State:
     """Gives each of the new `state.beams` all that its parent had, and then its own token."""
-    beams = state.beams
     if not search.strategy.independent:
-        # A slot without a live hypothesis follows the first beam, and so keeps no keys alive.
-        parents = jnp.where(beams.live & stepping[:, None], beams.parent, 0)
 
         def follow(x: Array) -> Array:
-            return take(x, parents) if x.ndim > 1 else x
+            return take(x, move.parents) if x.ndim > 1 else x
 
         state = state.replace(
             history=follow(state.history),
             tracked=jax.tree.map(follow, state.tracked),
             attention=jax.tree.map(follow, state.attention),
-            cache=state.cache.reorder(parents),
+            cache=state.cache.reorder(move.parents),
         )
         context = context.replace(history=state.history, endings=follow(context.endings))
     tracked = tuple(
-        tracker.update(beams.token, context.replace(state=own))
+        tracker.update(state.beams.token, context.replace(state=own))
         for tracker, own in zip(search.trackers, state.tracked, strict=True)
     )
-    is_next = arange(state.history.shape[-1], 3) == state.lengths[:, None, None]
-    history = jnp.where(is_next & _grew(state)[..., None], beams.token[..., None], state.history)
+    is_next = arange(state.history.shape[-1], 3) == move.positions[..., None]
+    history = jnp.where(is_next, move.row.tokens[..., None], state.history)
     return state.replace(tracked=tracked, history=history)
 
 
-def _record(state: State, extras: dict[str, Array], stepping: Array) -> State:
+def _record(state: State, move: _Move, extras: dict[str, Array]) -> State:
     """Appends the new `state.beams` to the tree, and the model's `extras` to theirs."""
-    beams = state.beams
-    row = SearchTree(jnp.where(_grew(state), beams.token, NO_TOKEN), beams.parent, beams.log_prob)
-    at = jnp.where(stepping, state.step, state.tree.tokens.shape[1])
-    put = jax.vmap(lambda rows, row, at: rows.at[at].set(row, mode="drop"))
+
+    @jax.vmap
+    def put(rows: Array, row: Array, step: Array) -> Array:
+        return rows.at[step].set(row, mode="drop", wrap_negative_indices=False)
+
+    def by_writing(tree: Tree, row: Tree, step: Array) -> Tree:
+        return jax.tree.map(lambda rows, row: put(rows, row, step), tree, row)
+
+    def by_selecting(tree: SearchTree, row: SearchTree, step: Array) -> SearchTree:
+        is_new = arange(tree.tokens.shape[1], 2) == step[:, None]
+        return where(is_new, jax.tree.map(lambda x: x[:, None], row), tree)
+
     return state.replace(
-        tree=jax.tree.map(lambda rows, row: put(rows, row, at), state.tree, row),
-        extras={name: put(rows, extras[name], at) for name, rows in state.extras.items()},
+        tree=by_platform(state.tree, move.row, move.step, gpu=by_selecting, other=by_writing),
+        extras=by_writing(state.extras, {name: extras[name] for name in state.extras}, move.step),
     )
-
-
-def _grew(state: State) -> Array:
-    """Marks the beams [B, K] that got a token in this step."""
-    return state.beams.length == state.step[:, None] + 1
 
 
 def _log_probs(
