@@ -88,14 +88,18 @@ def rotary_frequencies(head_dim: int, base: float) -> np.ndarray:
 
 @functools.partial(jax.jit, static_argnums=0)
 def product(equation: str, x: Array, stored: Array) -> Array:
-    """A matrix product in the dtype of `stored`, summed in float32."""
+    """A matrix product in the dtype of `stored`, summed in float32.
+
+    A float32 one is exact, unless `jax.default_matmul_precision` has been set to something else.
+    """
     multiply = functools.partial(jnp.einsum, equation, preferred_element_type=jnp.float32)
     if stored.dtype != jnp.float32:
         return multiply(x.astype(stored.dtype), stored)
     # GPUs and TPUs round float32 operands unless told not to. A CPU never does, and asking for
     # precision there selects a ten times slower kernel for a single row.
-    exactly = functools.partial(multiply, precision=lax.Precision.HIGHEST)
-    return lax.platform_dependent(x.astype(jnp.float32), stored, cpu=multiply, default=exactly)
+    precision = jax.config.jax_default_matmul_precision or "highest"  # type: ignore[attr-defined]
+    as_asked = functools.partial(multiply, precision=precision)
+    return lax.platform_dependent(x.astype(jnp.float32), stored, cpu=multiply, default=as_asked)
 
 
 def _attend_in_pieces(
