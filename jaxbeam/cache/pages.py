@@ -13,11 +13,13 @@ from jax import Array, lax
 from jaxbeam.cache.attention import HIDDEN, capped, product
 from jaxbeam.cache.node import CacheNode
 from jaxbeam.core.arrays import arange, count, resize
+from jaxbeam.core.platforms import by_platform
 
 FREE = 2**30
 """The owner of a page that no example has. As an index it is out of range, and so is dropped."""
 
 MOST_PAGES_AT_ONCE = 16  # With more, a block's keys leave the processor's cache before use.
+_ENTRIES_AT_ONCE_ON_GPU = 2**25  # of scores or outputs. There each block waits for the host.
 
 
 class Pages(CacheNode):
@@ -110,8 +112,7 @@ class Pages(CacheNode):
     def _block_size(self) -> int:
         """Returns how many pages to attend at once: about one per example, and a divisor of N."""
         pages = len(self.owner)
-        most = min(max(len(self.lengths), pages // 16), MOST_PAGES_AT_ONCE)
-        return max(size for size in range(1, most + 1) if pages % size == 0)
+        return _divisor(pages, min(max(len(self.lengths), pages // 16), MOST_PAGES_AT_ONCE))
 
     def _resized(self, pages: int) -> Self:
         """Cuts the pool to this many pages, or adds free ones."""
@@ -138,13 +139,13 @@ def _attend(
     batch: int,
     size: int,
 ) -> Array:
-    """`Pages.read`, in blocks of `size` pages."""
+    """`Pages.read`, in blocks of `size` pages, or on a GPU usually in one."""
     _, steps, heads, head_dim = queries.shape
     pages, groups, slots, _ = values.shape
     by_head = queries.reshape(batch, -1, heads, head_dim).swapaxes(1, 2)
     by_group = by_head.reshape(batch, groups, -1, head_dim)
 
-    def add_block(index: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+    def add_block(size: int, index: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
         def cut(x: Array) -> Array:
             return lax.dynamic_slice_in_dim(x, index * size, size, allow_negative_indices=False)
 
@@ -173,10 +174,22 @@ def _attend(
             mixed += jnp.where((owner == 0)[:, None, None, None], parts, 0).sum(0, keepdims=True)
         return new_peak, total * fade + by_owner(weights.sum(-1), 0).sum(1), mixed
 
-    mixed = jnp.zeros(by_group.shape, jnp.float32)
-    nothing = (jnp.full_like(mixed[..., 0], HIDDEN), mixed[..., 0], mixed)
-    in_use = jnp.where(owners != FREE, arange(pages) + 1, 0).max()
-    _, total, mixed = lax.fori_loop(0, (in_use + size - 1) // size, add_block, nothing)
+    def in_blocks(size: int) -> tuple[Array, ...]:
+        mixed = jnp.zeros(by_group.shape, jnp.float32)
+        nothing = (jnp.full_like(mixed[..., 0], HIDDEN), mixed[..., 0], mixed)
+        if size == pages:
+            return add_block(size, jnp.int32(0), nothing)
+        in_use = jnp.where(owners != FREE, arange(pages) + 1, 0).max()
+        blocks = (in_use + size - 1) // size
+        return lax.fori_loop(0, blocks, functools.partial(add_block, size), nothing)
+
+    entries = groups * by_group.shape[2] * max(slots, head_dim)
+    wide = _divisor(pages, max(size, _ENTRIES_AT_ONCE_ON_GPU // entries))
+    _, total, mixed = by_platform(gpu=lambda: in_blocks(wide), other=lambda: in_blocks(size))
     mixed /= jnp.maximum(total, 1)[..., None]  # The total is 0 for an example without pages.
     output = mixed.reshape(by_head.shape).swapaxes(1, 2).reshape(queries.shape)
     return output.astype(queries.dtype)
+
+
+def _divisor(number: int, most: int) -> int:
+    return max(size for size in range(1, min(number, most) + 1) if number % size == 0)

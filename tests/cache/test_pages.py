@@ -31,7 +31,7 @@ def step(cache, keys, parents):
 
 
 @pytest.mark.parametrize("window", [None, pytest.param(70, marks=pytest.mark.slow)])
-def test_examples_come_and_go_and_each_beam_sees_its_own_past(window):
+def test_examples_come_and_go_and_each_beam_sees_its_own_past(each_form, window):
     rng, cache, pasts = np.random.default_rng(0), empty(4, window), [np.zeros((BEAMS, 0))] * 4
     insert, take = (
         jax.jit(f, static_argnums=n) for f, n in [(PagedCache.insert, 3), (PagedCache.take, 2)]
@@ -66,6 +66,7 @@ def test_examples_come_and_go_and_each_beam_sees_its_own_past(window):
     assert (len(cache.owner) > len(empty(4).owner)) == (window is None)
 
 
+@pytest.mark.cpu_program
 def test_attention_reads_only_the_pages_in_use(monkeypatch):
     read, product = [], pages.product
 

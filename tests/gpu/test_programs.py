@@ -45,22 +45,22 @@ def assert_moves_no_keys(step):
     assert [x.name for size in keys for x in step.copies(size, "bf16")] == []
 
 
-@pytest.mark.parametrize(("name", "start_mb", "run_mb"), [("llama", 128, 32), ("whisper", 128, 8)])
+@pytest.mark.parametrize(("name", "start_mb", "run_mb"), [("llama", 160, 32), ("whisper", 352, 8)])
 def test_the_hosts_programs_take_little_scratch_memory(name, start_mb, run_mb):
     start, run = on_host(name)
     assert start().scratch_bytes < start_mb * MB
     assert run().scratch_bytes < run_mb * MB
 
 
-@pytest.mark.parametrize(("name", "kernels"), [("llama", 115), ("whisper", 125)])
+@pytest.mark.parametrize(("name", "kernels"), [("llama", 88), ("whisper", 96)])
 def test_a_step_over_pages(name, kernels):
     step = on_host(name)[1]().step
     assert_moves_no_keys(step)
     assert len(step.kernels) <= kernels
-    assert len(step.loops) <= LAYERS
+    assert not step.loops
 
 
-@pytest.mark.parametrize(("name", "kernels", "mb"), [("llama", 85, 1500), ("whisper", 90, 900)])
+@pytest.mark.parametrize(("name", "kernels", "mb"), [("llama", 64, 1500), ("whisper", 70, 700)])
 def test_a_step_inside_jit(name, kernels, mb):
     program = in_jit(name)
     assert program.scratch_bytes < mb * MB
@@ -85,6 +85,15 @@ def test_four_cards_that_share_a_batch_exchange_only_the_loops_condition(name):
         assert step.collectives.keys() == {"all-reduce"}
         assert sum(step.collectives["all-reduce"]) <= 2
         assert_moves_no_keys(step)
+
+
+def test_scoring_takes_memory_in_proportion_to_the_length_alone():
+    def scratch(batch, steps):
+        ids = [ShapeDtypeStruct((batch, size), np.int32) for size in (8, steps)]
+        return h100.compiled(jax.jit(jb.score), shapes.llama(LAYERS), *ids).scratch_bytes
+
+    assert scratch(300, 128) < 640 * MB, "its logits are 18,800 MB"
+    assert scratch(1, 32768) < 2200 * MB, "its logits are 16,000 MB"
 
 
 def test_the_shapes_are_those_that_loading_gives(checkpoint):
