@@ -51,7 +51,7 @@ def _choose_forms(platform):
     return patch
 
 
-@pytest.fixture(scope="module", params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", "cuda"])
 def each_form(request):
     """Runs a test with the forms for a CPU, and then with those for a GPU."""
     patch = _choose_forms(request.param)

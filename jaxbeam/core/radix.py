@@ -57,7 +57,9 @@ def _added(sums: Array, index: int, bins: Array, bits: Array) -> Array:
         return sums.at[index, bins].add(halves, mode="drop", wrap_negative_indices=False)
 
     significands = (bits & (2**23 - 1) | 2**23).astype(jnp.uint32)[..., None]
-    return add(sums, bins, (significands >> np.uint32([[[[_HALF, 0]]]])) & (2**_HALF - 1))
+    return add(
+        sums, bins, (significands >> np.array([_HALF, 0], np.uint32, ndmin=4)) & (2**_HALF - 1)
+    )
 
 
 def _as_weight(sums: Array, bits: Array) -> Array:
