@@ -31,6 +31,10 @@ def _forget_small_pieces():
     jax.clear_caches()
 
 
+def unbounded(model):
+    return model.replace(traits=dataclasses.replace(model.traits, max_length=None))
+
+
 def hypotheses(batch, count, steps):
     """Returns a `Result` of random tokens, with one slot empty."""
     rng = np.random.default_rng(0)
@@ -95,14 +99,13 @@ def test_scoring_more_takes_no_more_memory_and_scoring_longer_in_proportion(tiny
         program = jax.jit(jb.score).lower(model, *shapes).compile()
         return program.memory_analysis().temp_size_in_bytes
 
-    model = tiny_model("llama")
-    model = model.replace(traits=dataclasses.replace(model.traits, max_length=None))
+    model = unbounded(tiny_model("llama"))
     assert scratch(3000, 128) < 3000 * 128 * tiny.VOCAB * 4 / 20, "a twentieth of the logits"
     assert scratch(1, 20000) < 11 * scratch(1, 2000)
 
 
 @pytest.mark.parametrize(
-    ("batch", "beams", "prompt", "limit"), [(8, 4, 512, 512), (2, 16, 9, 1000)]
+    ("batch", "beams", "prompt", "limit"), [(8, 4, 1024, 1024), (2, 16, 9, 1000)]
 )
 def test_no_step_pays_for_more_than_three_times_its_keys(
     tiny_model, monkeypatch, batch, beams, prompt, limit
@@ -115,7 +118,7 @@ def test_no_step_pays_for_more_than_three_times_its_keys(
 
     monkeypatch.setattr(loop, "run", record)
     search = functools.partial(jb.beam_search, num_beams=beams, max_new_tokens=limit)
-    jax.eval_shape(search, tiny_model("gpt2"), np.zeros((batch, prompt), np.int32))
+    jax.eval_shape(search, unbounded(tiny_model("llama")), np.zeros((batch, prompt), np.int32))
     assert slots[-1] == prompt + beams * limit
     # A stage is left only once it is full.
     assert all(old < new <= 3 * old for old, new in itertools.pairwise(slots))

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from jaxbeam.core import arrays, nucleus, reductions
+from tests.tables import with_x64
 
 NO = -np.inf
 
@@ -53,6 +54,7 @@ def test_the_nucleus_is_that_of_a_stable_sort_however_many_tokens_tie(each_form,
 
 def test_the_nucleus_keeps_a_nan_and_takes_exactly_its_share_of_equals(each_form):
     scores = np.float32([[[0, np.nan, 1, 2], [0, 0, 0, 0]]])
-    outside = nucleus.outside_nucleus(scores, np.float32([[[0.5]]]))
+    with with_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        outside = np.asarray(nucleus.outside_nucleus(scores, np.float32([[[0.5]]])))
     assert not outside[0, 0, 1]
     assert outside[0, 1].tolist() == [False, False, True, True]

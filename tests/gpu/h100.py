@@ -28,6 +28,7 @@ from jaxbeam.engine.scheduler import Scheduler
 from jaxbeam.search import loop
 from tests.gpu.hlo import LOOP, Program
 
+pytest.importorskip("jax", minversion="0.12.2")  # Earlier compilers fuse less.
 pytest.importorskip("jax_plugins.xla_cuda12")
 _COMPILER = pytest.importorskip("nvidia.cuda_nvcc")
 
