@@ -18,7 +18,8 @@ SECTIONS = {
     "Rules": "rules.transformers rules.ctranslate2 rules.axlearn rules.flax rules.in_beam",
     "Processors": " ".join(f"processors.{x}" for x in jaxbeam.processors.__all__ if x.islower())
     + " processors.Catalogue",
-    "Models": "models.load from_apply Step from_closure from_function ensemble check_model",
+    "Models": "models.load models.register models.Family models.Blueprint models.Checkpoint "
+    "from_apply Step from_closure from_function ensemble check_model",
     "Flax": "from_linen from_nnx linen.MultiHeadDotProductAttention",
     "Extending": "PyTree static per_example Model Traits Tokens Output CacheNode KVCache Claim "
     "SourceCache processors.Processor processors.Tracker processors.Context processors.Bounds "

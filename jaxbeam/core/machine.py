@@ -35,5 +35,20 @@ def multiplies_bfloat16() -> bool:
 
 
 @functools.cache
+def thrifty_options() -> dict[str, bool] | None:
+    """Returns the compiler options with which a program reuses its scratch memory, if there are any.
+
+    By default XLA's CPU back end keeps buffers apart so that operations may overlap. Large ones use
+    all cores anyway, and then wait for the system to hand out the fresh pages.
+    """
+    options = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
+    try:
+        jax.jit(lambda: 0, compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:  # XLA's options come and go.
+        return None
+    return options
+
+
+@functools.cache
 def _system_file(path: str) -> str:
     return pathlib.Path(path).read_text() if os.access(path, os.R_OK) else ""

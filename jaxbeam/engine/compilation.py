@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 import jax
 from jax.extend import core
 
+from jaxbeam.core import machine
 from jaxbeam.core.arrays import as_arrays, is_debugging
 from jaxbeam.core.functions import Opaque, has_opaque, is_opaque, is_probing
 from jaxbeam.engine.tracing import Signature, Trace, Traces
@@ -28,10 +29,13 @@ class Compiled(Generic[Out]):
 
     Arguments may hold `Opaque` functions. Those are traced again on each call, unless they are in
     the given `traces`. A program is reused only if they still compute what it was compiled for.
+    One that `is_thrifty` takes the least scratch memory, and cannot be called inside `jit`.
     """
 
-    def __init__(self, fn: Callable[..., Out], donate: tuple[int, ...] = ()) -> None:
-        self._fn, self._donate = fn, donate
+    def __init__(
+        self, fn: Callable[..., Out], donate: tuple[int, ...] = (), is_thrifty: bool = False
+    ) -> None:
+        self._fn, self._donate, self._is_thrifty = fn, donate, is_thrifty
 
         @functools.lru_cache(_MOST_FORMS)
         def variants(form: Hashable) -> collections.deque[Program]:
@@ -69,7 +73,8 @@ class Compiled(Generic[Out]):
         try:
             program = next((program for program in list(variants) if program.fits(trace)), None)
             if program is None:
-                program = Program(self._fn, structures, self._donate)
+                options = machine.thrifty_options() if self._is_thrifty else None
+                program = Program(self._fn, structures, self._donate, options)
                 if functions:
                     program.find_uses(arrays)
                 variants.appendleft(program)
@@ -81,7 +86,9 @@ class Compiled(Generic[Out]):
 class Program:
     """One `jit`, and the fingerprint of each use that it makes of a function."""
 
-    def __init__(self, fn: Callable[..., Any], structures: Any, donate: tuple[int, ...]) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], structures: Any, donate: tuple[int, ...], options: Any
+    ) -> None:
         uses: dict[_Use, Hashable] = {}
 
         def on_leaves(constants: dict[int, list[Any]], *arrays: list[Any]) -> Any:
@@ -100,9 +107,9 @@ class Program:
 
         on_leaves.__name__ = fn.__name__
         self.donated = [index + 1 for index in donate]
-        self.jitted: Any = jax.jit(on_leaves, donate_argnums=self.donated)
+        self.jitted: Any = jax.jit(on_leaves, donate_argnums=self.donated, compiler_options=options)
         self._shapes: Any = None
-        self._uses, self._form = uses, (structures, donate)
+        self._uses, self._form = uses, (structures, donate, options)
 
     def like(self, fn: Callable[..., Any]) -> "Program":
         """Returns a program of the same inputs. `fn` must use their functions in the same way."""

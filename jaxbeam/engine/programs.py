@@ -33,7 +33,7 @@ def _halt(search: Search, state: State, examples: Array) -> State:
 
 
 # A program uses up the state that it is `donate`d, whose buffers become those of the new state.
-start = Compiled(loop.start)
+start = Compiled(loop.start, is_thrifty=True)
 blank_cache = Compiled(_blank_cache)
 resume = Compiled(reading.resume_prompts)
 begin = Compiled(loop.begin)

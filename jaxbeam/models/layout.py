@@ -10,6 +10,8 @@ from jaxbeam.core.model import Tokens
 from jaxbeam.core.pytree import PyTree
 from jaxbeam.models.pieces import Pieces
 
+_ENOUGH_ROWS = 256
+
 
 class Layout(PyTree):
     """Attention takes a batch as [B, S, ...]. All else takes it packed: real tokens first.
@@ -36,9 +38,11 @@ class Layout(PyTree):
         """Returns a layout whose loops end with the last real token."""
         batch, width = source.ids.shape
         queries = Pieces.skipping_padding(batch, width, source.lengths.max())
+        # Each piece reads all the weights, so long sources take larger ones than their attention.
+        size = max(batch * queries.size, min(width // 2, batch * width // 4, _ENOUGH_ROWS))
+        tokens = Pieces(batch * width, size, count(source.mask, None))
         if batch == 1:
-            return cls(queries, queries)
-        tokens = Pieces(batch * width, batch * queries.size, count(source.mask, None))
+            return cls(queries, tokens)
         index = jnp.minimum(arange(width, 2), source.lengths[:, None] - 1)
         places = (jnp.cumsum(source.lengths) - source.lengths)[:, None] + index
         kept = jnp.where(source.mask, places, batch * width).ravel()

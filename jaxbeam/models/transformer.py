@@ -76,15 +76,15 @@ class Transformer(Model):
             first = jnp.minimum(cache.past.lengths, prompt.lengths - 1).min().clip(0) // pieces.size
             cache = cache.replace(past=cache.past.truncate(jnp.full(batch, first * pieces.size)))
 
-        def read(piece: Piece, carry: tuple[Array, _Cache]) -> tuple[Array, _Cache]:
-            last = prompt.lengths[:, None] - 1 - piece.start
-            hidden, cache, _ = self._decode(piece.of(prompt.ids), carry[1], only=last)
-            return where(last >= 0, hidden, carry[0]), cache
+        def read(piece: Piece, carry: tuple[Array, Past]) -> tuple[Array, Past]:
+            last, so_far = prompt.lengths[:, None] - 1 - piece.start, cache.replace(past=carry[1])
+            hidden, after, _ = self._decode(piece.of(prompt.ids), so_far, only=last)
+            return where(last >= 0, hidden, carry[0]), after.past
 
         hidden = jnp.zeros((batch, 1, self.params["embedding"].shape[1]), jnp.float32)
-        hidden, cache = pieces.fold(read, (hidden, cache), first)
+        hidden, past = pieces.fold(read, (hidden, cache.past), first)
         output = Output(self._logits(hidden)) if self.traits.predicts else None
-        return output, cache.replace(past=cache.past.truncate(prompt.lengths))
+        return output, cache.replace(past=past.truncate(prompt.lengths))
 
     def resume(self, prompt: Tokens, cache: _Cache, shared: Array) -> tuple[Output | None, _Cache]:
         return self.prefill(prompt, cache.replace(past=cache.past.truncate(shared)))

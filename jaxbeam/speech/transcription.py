@@ -19,7 +19,6 @@ from jaxbeam.text import plans
 from jaxbeam.text.hypotheses import Hypothesis
 from jaxbeam.text.layers import Values
 
-_WINDOWS_AT_ONCE = 8
 _SHORTEST_REST = 1.0  # seconds
 
 
@@ -66,7 +65,7 @@ class Transcription:
         self._running: dict[int, tuple[_Task, plans.Plan]] = {}
         self._unreported: collections.deque[_Task | Ending] = collections.deque()
         self._language: str | None = None  # of the latest passage that had speech
-        self._ahead = 2 * _WINDOWS_AT_ONCE
+        self._ahead = 2 * whisper.windows_at_once
 
     def __iter__(self) -> Iterator[Passage | Ending]:
         while self._read_ahead():
@@ -90,7 +89,7 @@ class Transcription:
 
     def _read(self, recording: Recording, values: Values) -> Iterator[_Task | Ending]:
         whisper = self._whisper
-        values = values | {"batch_size": values["batch_size"] or _WINDOWS_AT_ONCE}
+        values = values | {"batch_size": values["batch_size"] or whisper.windows_at_once}
         self._ahead = max(self._ahead, 2 * values["batch_size"])
         whole = _holding_for_all(values)
         try:

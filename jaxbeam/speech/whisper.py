@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbeam import processors
+from jaxbeam.engine import sizing
 from jaxbeam.speech.listener import Listener
 from jaxbeam.speech.pauses import Window
 from jaxbeam.speech.transcripts import Segment
@@ -17,6 +18,7 @@ from jaxbeam.text.layers import Values
 from jaxbeam.text.parts import Parts
 
 SECONDS_PER_TIMESTAMP = 0.02
+_ENOUGH_WINDOWS = 10  # With these, reading their keys takes longer than reading the weights.
 _MULTILINGUAL_VOCABULARY = 51865  # The English-only checkpoints have one token less.
 
 
@@ -27,6 +29,7 @@ class Whisper:
         parts: As loaded, but with a model that reads samples.
         rate: The samples per second that it takes.
         seconds: The length of a window.
+        windows_at_once: The default `batch_size`.
         languages: The token of each language's code. An English-only checkpoint has none.
     """
 
@@ -54,6 +57,10 @@ class Whisper:
             self._no_speech,
         )
         self.parts = dataclasses.replace(loaded, model=listener)
+        config = transformers.WhisperConfig.from_dict(loaded.checkpoint.json("config.json"))
+        # A window's keys and values in float32, twice over, since a batch is copied as it grows.
+        size = 16 * config.decoder_layers * config.max_source_positions * config.d_model
+        self.windows_at_once = min(max(1, sizing.most_cache_bytes() // size), _ENOUGH_WINDOWS)
 
     def resolved(self, values: Values) -> Values:
         """Returns the settings with a task, and with a language's code unless it is to be found."""
