@@ -36,7 +36,7 @@ def multiplies_bfloat16() -> bool:
 
 @functools.cache
 def thrifty_options() -> dict[str, bool] | None:
-    """Returns the compiler options with which a program reuses its scratch memory, if there are any.
+    """Returns the compiler options with which a program reuses its scratch memory, if any.
 
     By default XLA's CPU back end keeps buffers apart so that operations may overlap. Large ones use
     all cores anyway, and then wait for the system to hand out the fresh pages.
