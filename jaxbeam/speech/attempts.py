@@ -57,10 +57,12 @@ class Attempt(NamedTuple):
     def loops(self) -> bool:
         return _loops(self.hypotheses[0])
 
-    @property
-    def is_silence(self) -> bool:
+    def is_silence(self, is_suspected: bool) -> bool:
+        """Takes two signs that nobody speaks, of which a suspicion is one."""
         # Noise draws stock phrases that look likely enough, but it has no clear language.
         is_doubtful = not self.passes or self.certainty < CLEAR_LANGUAGE
+        if is_suspected:
+            return self.no_speech > _MOST_NO_SPEECH or not self.passes
         return self.no_speech > _MOST_NO_SPEECH and is_doubtful
 
     @property

@@ -111,6 +111,8 @@ class Recording:
             raise AudioError(f"{self.name} is cut short after {read:.1f} seconds.")
         if lost > _TOLERANCE_SECONDS:
             raise AudioError(f"{self.name} is damaged: {lost:.1f} seconds of it cannot be read.")
+        if not read and size is None:  # An MP4 file may have its index at its end.
+            raise AudioError(f"{self.name} cannot be read from a pipe. Give it as a file.")
         if not read:
             raise AudioError(f"{self.name} is empty.")
 
@@ -118,7 +120,7 @@ class Recording:
 def is_one_recording(audio: Any) -> bool:
     """Tells a lone input from a collection of them."""
     if isinstance(audio, tuple | list):
-        return bool(audio) and isinstance(audio[-1], numbers.Number)
+        return any(isinstance(x, numbers.Number) for x in audio[:2])
     is_file = isinstance(audio, str | bytes | os.PathLike) or hasattr(audio, "read")
     return is_file or isinstance(audio, Mapping) or hasattr(audio, "shape")
 
@@ -161,10 +163,12 @@ def _outline(file: BinaryIO) -> tuple[int, bool | None]:
 
 def _checked_samples(audio: Any, name: str, rate: Any) -> tuple[np.ndarray, int]:
     """Returns samples [time, channels] and their rate."""
-    if isinstance(audio, Mapping) and audio.keys() >= {"array", "sampling_rate"}:
+    if isinstance(audio, Mapping):
+        if not ("array" in audio and "sampling_rate" in audio):
+            raise TypeError(f'{name} needs the keys "array" and "sampling_rate"; has {[*audio]}.')
         audio, rate = audio["array"], audio["sampling_rate"]
-    elif isinstance(audio, tuple) and len(audio) == 2 and np.ndim(audio[0]):
-        audio, rate = audio
+    elif isinstance(audio, tuple) and len(audio) == 2:
+        rate, audio = sorted(audio, key=np.ndim)
     samples = np.asarray(audio)
     if samples.ndim not in (1, 2) or not (samples.dtype.kind == "f" or samples.dtype == np.int16):
         raise TypeError(

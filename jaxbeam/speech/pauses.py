@@ -7,13 +7,13 @@ import numpy as np
 
 _FRAME_SECONDS = 0.02
 _PAUSE_FRAMES = (5, 15, 25)  # A pause is quiet on each of these scales.
-_MARGIN_FRAMES = 12  # of silence, kept before a sound
+_MARGIN_FRAMES = 12  # that belong to a sound, on either side of it
 _SILENT_DB = -85  # A few steps of 16-bit audio.
 _QUIET_DB = 45  # below a window's loudest sound, which is as good as any other pause
 _STEADY_DB = 3  # Speech, even in loud noise, swells and fades by more.
 _HASTE_DB = 12  # How much quieter a pause must be, to be worth cutting a whole window sooner.
 _DB_PER_FRAME_OFF = 1.0
-_NEARLY_DB = 15
+_STANDS_OUT_DB = 10
 
 
 class Window(NamedTuple):
@@ -58,11 +58,12 @@ class Window(NamedTuple):
         cost = np.maximum(levels, levels.max() - _QUIET_DB) + _DB_PER_FRAME_OFF * distance
         return int(cost.argmin()) * _FRAME_SECONDS
 
-    def is_as_loud_as(self, other: "Window") -> bool:
-        """Says whether some half second of it is nearly as loud as the other's average."""
-        power, usual = self._power(), 10 * np.log10(other.samples.var() + 1e-12)
-        frames = _PAUSE_FRAMES[-1]
-        return len(power) >= frames and _levels(power, frames).max() > usual - _NEARLY_DB
+    def has_sound_after(self, seconds: float) -> bool:
+        """Says whether some half second from there on stands out from its quietest moments."""
+        power, frames = self._power(), _PAUSE_FRAMES[-1]
+        later = power[round(seconds / _FRAME_SECONDS) + _MARGIN_FRAMES :]
+        floor = max(_SILENT_DB, _levels(power, _PAUSE_FRAMES[0]).min())
+        return len(later) >= frames and _levels(later, frames).max() > floor + _STANDS_OUT_DB
 
     def leading_silence(self) -> float:
         """Returns how many of its first seconds can be skipped."""

@@ -43,6 +43,7 @@ class _Task:
     values: Values
     number: int
     is_timed: bool
+    is_suspect: bool = False  # The model passed over it once, so it may well be noise.
     tried: list[Attempt] = dataclasses.field(default_factory=list)
     passage: Passage | None = None
 
@@ -132,7 +133,7 @@ class Transcription:
         attempt = Attempt.of(plan.read(result)[0], result, is_sampled=bool(task.tried))
         is_first, values = not task.tried, task.values
         task.tried.append(attempt)
-        if not attempt.hypotheses or (is_first and attempt.is_silence):
+        if not attempt.hypotheses or (is_first and attempt.is_silence(task.is_suspect)):
             task.passage = _silence(task)
             return
         if is_first and self._overflows(task):
@@ -165,11 +166,12 @@ class Transcription:
         if not closed or best.status not in (Status.EOS, Status.LENGTH):
             return hypotheses
         seconds = whisper.time_of(closed[-1])
-        heard, rest = task.window.split(task.window.quietest_near(seconds))
-        is_finished = len(closed) + 1 == len(best.tokens) and not rest.is_as_loud_as(heard)
-        if is_finished or min(seconds, rest.end - rest.start) < _SHORTEST_REST:
+        window, cut = task.window, task.window.quietest_near(seconds)
+        is_finished = len(closed) + 1 == len(best.tokens)
+        is_short = min(seconds, window.end - window.start - cut) < _SHORTEST_REST
+        if is_short or (is_finished and not window.has_sound_after(cut)):
             return hypotheses
-        self._split(task, heard.end - heard.start)
+        self._split(task, cut, is_suspect=is_finished)
         return [
             Hypothesis(whisper.parts.tokenizer.decode(ids), ids, x.score, Status.EOS)
             for x in hypotheses
@@ -184,10 +186,10 @@ class Transcription:
         may_split = not (values["max_new_tokens"] or _holding_for_all(values))
         return is_cut and may_split and window.end - window.start > self._whisper.seconds / 4
 
-    def _split(self, task: _Task, seconds: float) -> None:
+    def _split(self, task: _Task, seconds: float, is_suspect: bool = False) -> None:
         """Leaves a task its first `seconds`, and makes another of the rest."""
         task.window, rest = task.window.split(seconds)
-        following = _Task(rest, task.values, task.number, task.is_timed)
+        following = _Task(rest, task.values, task.number, task.is_timed, is_suspect)
         self._unreported.insert(self._unreported.index(task) + 1, following)
         self._submit(following)
 

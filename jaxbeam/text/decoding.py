@@ -42,7 +42,7 @@ def decode(parts: Parts, requests: Sequence[Request], prepares: bool = False) ->
     rows = [row for request in requests for row in request.prompts]
     outputs = iter(decode_rows(parts, rows, prepares))
     return [
-        sentences.join([next(outputs) for _ in request.prompts], request.gaps, request.values)
+        _joined(parts, request, [next(outputs) for _ in request.prompts])
         if request.prompts
         else _blank(request)
         for request in requests
@@ -72,18 +72,32 @@ def stream(parts: Parts, request: Request) -> Iterator[tuple[str, Hypotheses | N
     values = request.values
     limits = any(values.get(name) for name in ("stop", "stop_sequences", "suppress"))
     # A later sentence may fail to meet a constraint, and then there is no text at all.
-    if not request.prompts or (len(request.prompts) > 1 and (limits or plans.demands(values))):
+    is_joined = len(request.prompts) > 1 or any(request.gaps)
+    if not request.prompts or (is_joined and (limits or plans.demands(values))):
         (final,) = decode(parts, [request])
         yield final[0].text if final else "", final
         return
     text, outputs = "", []
-    for row, gap in zip(request.prompts, request.gaps, strict=True):
+    for row, gap in zip(request.prompts, request.gaps, strict=False):
         joint = sentences.gap_after(text, gap)
         for piece, hypotheses in plan(parts, [row]).stream():
             yield joint + piece, None
             text, joint = text + joint + piece, ""
             outputs += [] if hypotheses is None else [hypotheses]
-    yield "", sentences.join(outputs, request.gaps, values)
+    yield request.gaps[-1], sentences.join(outputs, request.gaps, values)
+
+
+def _joined(parts: Parts, request: Request, outputs: list[Hypotheses]) -> Hypotheses:
+    """Decodes again each sentence that would complete a suppressed phrase, and joins them all."""
+    text, banned = "", request.values["suppress"] or ()
+    for index, row in enumerate(request.prompts if banned and all(outputs) else ()):
+        text += sentences.gap_after(text, request.gaps[index])
+        rests = [x[size:] for x in banned for size in range(1, len(x)) if text.endswith(x[:size])]
+        if outputs[index][0].text.startswith(tuple(rests)):
+            stricter = dataclasses.replace(row, values=row.values | {"suppress": [*banned, *rests]})
+            outputs[index] = decode_rows(parts, [stricter])[0] or outputs[index]
+        text += outputs[index][0].text
+    return sentences.join(outputs, request.gaps, request.values)
 
 
 def _blank(request: Request) -> Hypotheses:

@@ -88,7 +88,7 @@ class Pipeline:
         for index, request in enumerate(requests):
             if not request.prompts:
                 raise ValueError(f"texts[{index}] is empty.")
-            if len(request.prompts) > 1:
+            if len(request.prompts) > 1 or any(request.gaps):
                 raise ValueError(
                     f"texts[{index}] has several sentences, and a Result has one row for each "
                     "text. Give them apart, or turn split_sentences off."

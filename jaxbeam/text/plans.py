@@ -135,6 +135,9 @@ def plan(
     options["min_new_tokens"] = values["min_new_tokens"]
     if values["min_new_tokens"] is None:
         options["min_new_tokens"] = _shared_or_each(least.clip(0, limits).tolist())
+    own_minimum = parts.generation.settings.get("min_new_tokens")
+    if values["min_new_tokens"] in (None, own_minimum) and is_whole_output(values):
+        options["min_new_tokens"] = 0  # The checkpoint's gives way to what the user asks for.
 
     if "stop_sequences" in native:  # They add to `stop`.
         native["stop_sequences"] = [*options.get("stop_sequences", ()), *native["stop_sequences"]]
@@ -150,6 +153,11 @@ def plan(
         continues_prompt,
         values["special_tokens"],
     )
+
+
+def is_whole_output(values: Values) -> bool:
+    """Says whether a constraint says what all of the output is."""
+    return any(values[name] is not None for name in WHOLE_OUTPUT)
 
 
 def demands(values: Values) -> bool:

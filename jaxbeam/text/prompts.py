@@ -8,7 +8,7 @@ from typing import Any
 from jaxbeam.text import languages, plans, sentences
 from jaxbeam.text.layers import Values
 from jaxbeam.text.parts import Parts
-from jaxbeam.text.tokenizer import Messages
+from jaxbeam.text.tokenizer import Messages, check_unicode
 
 Input = str | Messages
 
@@ -36,7 +36,7 @@ class Prompt:
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """One input: a prompt for each sentence, with the white space before it. None if blank."""
+    """One input: a prompt for each sentence, and the gaps around them. None if blank."""
 
     prompts: list[Prompt]
     gaps: list[str]
@@ -48,13 +48,15 @@ def request(parts: Parts, given: Input, values: Values, number: int, name: str) 
     continued = continues(parts, _checked(given, name), values)
     # White space is a prompt like any other to a language model, if nothing else is said.
     is_prompt = continued and not values["task_prefix"]
-    if isinstance(given, str) and not (given if is_prompt else given.strip()):
+    if isinstance(given, str) and (not given if is_prompt else sentences.is_blank(given)):
         return Request([], [], values)
     pieces: Sequence[Input] = [given]
-    gaps, later, is_chat = [""], values, not isinstance(given, str)
-    is_one_output = any(values[x] is not None for x in plans.WHOLE_OUTPUT)
-    if values["split_sentences"] and isinstance(given, str) and not is_one_output:
+    gaps, later, is_chat = ["", ""], values, not isinstance(given, str)
+    if values["split_sentences"] and isinstance(given, str) and not plans.is_whole_output(values):
+        check_unicode(given, name)
         pieces, gaps = sentences.split(given, values["source_language"])
+        if values["forced_prefix"]:  # Nothing may come before it.
+            pieces, gaps = [gaps[0] + pieces[0], *pieces[1:]], ["", *gaps[1:]]  # type: ignore[operator]
     if len(pieces) > 1 and values["forced_prefix"]:
         if len(sentences.split(values["forced_prefix"], values["language"])[0]) > 1:
             raise ValueError(

@@ -1,5 +1,6 @@
 """Splits a text into sentences, and joins their outputs again."""
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -12,23 +13,40 @@ from jaxbeam.text.layers import Values
 
 
 def split(text: str, language: str | None) -> tuple[list[str], list[str]]:
-    """Returns the sentences of `text`, and the white space before each. The first has none."""
+    """Returns the sentences of `text`, and the gaps before, between and after them.
+
+    No sentence runs past its line. A gap is white space, and any lines that have no letter.
+    """
     code = re.split("[-_]", language or "en")[0]
+    spans = [
+        (line.start() + start, line.start() + end)
+        for line in re.finditer(r"\S(?:[^\r\n]*\S)?", text)
+        for start, end in _spans(line[0], code)
+    ]
+    edges = [0, *itertools.chain(*spans), len(text)]
+    gaps = [text[end:start] for end, start in zip(edges[::2], edges[1::2], strict=True)]
+    for outer in (0, -1):
+        gaps[outer] *= not gaps[outer].isspace()
+    if not spans or gaps == ["", ""]:
+        return [text], ["", ""]
+    return [text[start:end] for start, end in spans], gaps
+
+
+def _spans(line: str, language: str) -> list[tuple[int, int]]:
     spans: list[tuple[int, int]] = []
     start = position = 0
-    for piece in map(str.strip, sentencex.segment(code, text)):
-        position = text.index(piece, position) + len(piece)
+    for piece in map(str.strip, sentencex.segment(language, line)):
+        position = line.index(piece, position) + len(piece)
         # A list's number, or a row of dots, would make a model invent a sentence.
         if any(map(str.isalpha, piece)):
             spans.append((start, position))
-            start = len(text) - len(text[position:].lstrip())
-    if len(spans) < 2:
-        return [text], [""]
-    spans[-1] = spans[-1][0], len(text.rstrip())
-    ends = [0, *(end for _, end in spans)]
-    return [text[a:b] for a, b in spans], [
-        text[end:a] for end, (a, _) in zip(ends, spans, strict=False)
-    ]
+            start = len(line) - len(line[position:].lstrip())
+    return [*spans[:-1], (spans[-1][0], len(line))] if spans else []
+
+
+def is_blank(text: str) -> bool:
+    """Says whether there is nothing to see: only white space, and control or format characters."""
+    return all(x.isspace() or unicodedata.category(x) in ("Cc", "Cf") for x in text)
 
 
 def gap_after(text: str, gap: str) -> str:
@@ -39,7 +57,7 @@ def gap_after(text: str, gap: str) -> str:
 
 def join(outputs: Sequence[Hypotheses], gaps: Sequence[str], values: Values) -> Hypotheses:
     """Returns the hypotheses of a text. The n-th is made of each sentence's n-th, or its last."""
-    if len(outputs) == 1:
+    if len(outputs) == 1 and not any(gaps):
         return outputs[0]
     ranks = range(max(map(len, outputs)) if all(outputs) else 0)
     joined = (
@@ -59,7 +77,8 @@ def join(outputs: Sequence[Hypotheses], gaps: Sequence[str], values: Values) -> 
 
 def _joined(parts: Sequence[Hypothesis], gaps: Sequence[str], stops: Sequence[str]) -> Hypothesis:
     text, tokens, score, status = "", [], 0.0, Status.EOS
-    for part, gap in zip(parts, gaps, strict=True):
+    closing = [Hypothesis("", [], 0.0, Status.EOS)] if gaps[-1] else []
+    for part, gap in zip([*parts, *closing], gaps, strict=False):
         text += gap_after(text, gap) + part.text
         tokens += part.tokens
         score += part.score

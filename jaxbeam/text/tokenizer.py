@@ -61,7 +61,7 @@ class Tokenizer:
         self, text: str, special_tokens: bool, name: str, is_output: bool = False
     ) -> list[int]:
         """Returns the ids of a user's text, in which only `special_tokens` finds control tokens."""
-        _check_unicode(text, name)
+        check_unicode(text, name)
         # Marian spells its two languages differently.
         key = "text_target" if is_output and hasattr(self.inner, "spm_target") else "text"
         given = {key: text, "add_special_tokens": False, "verbose": False}
@@ -87,7 +87,7 @@ class Tokenizer:
         if not self.inner.chat_template:
             raise CheckpointError(f"Checkpoint {self._name!r} has no chat template; turn chat off.")
         for message in messages:
-            _check_unicode(str(message.get("content")), name)
+            check_unicode(str(message.get("content")), name)
         goes_on = messages[-1]["role"] == "assistant"
         render = functools.partial(
             self.inner.apply_chat_template,
@@ -187,7 +187,8 @@ def _load(checkpoint: Checkpoint) -> Any:
     return inner
 
 
-def _check_unicode(text: str, name: str) -> None:
+def check_unicode(text: str, name: str) -> None:
+    """Refuses half of a surrogate pair, which no library can take."""
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -26,11 +26,12 @@ FORMATS = {
 }
 
 
-def encoded(folder, name):
+def encoded(folder, name, said=None):
+    said = story.samples(0, 0) if said is None else said
     codec, rate, layout = FORMATS[name]
     with av.open(str(folder / name), "w") as file:
         stream = file.add_stream(codec, rate=rate, layout=layout)
-        frame = av.AudioFrame.from_ndarray(story.samples(0, 0)[None], format="flt", layout="mono")
+        frame = av.AudioFrame.from_ndarray(said[None], format="flt", layout="mono")
         frame.sample_rate, frame.pts, frame.time_base = RATE, 0, fractions.Fraction(1, RATE)
         file.mux([*stream.encode(frame), *stream.encode(None)])
     return folder / name
@@ -91,6 +92,14 @@ def test_a_pipe_is_read(tmp_path):
     with open(reader, "rb") as file:
         assert len(read(file)) == RATE
 
+    class Pipe(io.BytesIO):
+        def seekable(self):
+            return False
+
+    index_last = Pipe(encoded(tmp_path, "a.m4a", story.samples(0, 5)).read_bytes())
+    with pytest.raises(AudioError, match="cannot be read from a pipe"):
+        read(index_last)
+
 
 def test_samples_in_memory():
     said = story.samples(0, 0)
@@ -102,6 +111,7 @@ def test_samples_in_memory():
         (said * 2**15).astype(np.int16),
         np.stack([said, 0 * said]),
         (np.stack([faster, faster], 1), 48000),
+        (48000, faster),
         {"array": faster, "sampling_rate": 48000, "path": None},
     ]:
         assert_is_the_sentence(read(given))
@@ -111,6 +121,7 @@ def test_samples_in_memory():
         (np.zeros((80, 3000)), "at most 8 channels"),
         ((said, 16), "samples per second"),
         (said[:0], "is empty"),
+        ({"raw": said}, 'the keys "array"'),
         (None, "must be a path"),
         (np.arange(9), "float or int16"),
     ]:

@@ -74,6 +74,12 @@ def test_a_long_recording_keeps_every_sentence_once_at_its_time(pipe):
     assert times[-1] == pytest.approx(len(audio) / RATE, abs=1)
 
 
+def test_a_quiet_voice_after_a_loud_one_is_kept(pipe):
+    audio = np.concatenate([story.samples(0, 1), 0.02 * story.samples(3, 3), np.zeros(9 * RATE)])
+    text = pipe(audio, timestamps=True)[0][0].text
+    assert_says(text, [*story.SENTENCES[:2], story.SENTENCES[3]])
+
+
 def test_silence_and_noise_give_no_text(pipe):
     noise, seconds = np.random.default_rng(0).normal(size=5 * RATE), np.arange(5 * RATE) / RATE
     sounds = [0 * noise, noise[:9], 0.01 * noise, 0.02 * noise * (1.2 + np.sin(2 * seconds))]

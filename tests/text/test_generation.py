@@ -44,7 +44,7 @@ def test_a_forced_eos_overrides_the_least_length_and_hides_no_cut(tmp_path):
     pipe = jb.Pipeline.load(tiny.write(tmp_path, "t5", **fields), max_new_tokens=4)
     best = pipe("x")[0][0]
     assert (best.tokens[::3], best.status) == ([3, tiny.EOS], jb.Status.LENGTH)
-    assert [x.text for x in pipe("x", choices=["ab"], min_new_tokens=0)[0]] == ["ab"]
+    assert [x.text for x in pipe("x", choices=["ab"])[0]] == ["ab"]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from jaxbeam.text.steering.constraints import Constraints
-from jaxbeam.text.steering.vocabulary import Vocabulary
+from jaxbeam.text.steering.vocabulary import UNKNOWN, Vocabulary
 
 Decode = Callable[[Sequence[int]], str]
 
@@ -49,7 +49,8 @@ class Reader:
         free = len(settings.forced.encode())
         stops = [(data.find(x, free), len(x)) for x in map(str.encode, settings.stop or ())]
         data = data[: min((at + size for at, size in stops if at >= 0), default=None)]
-        return codecs.getincrementaldecoder("utf-8")("replace").decode(data, final)
+        text = codecs.getincrementaldecoder("utf-8")("replace").decode(data, final)
+        return text.replace(UNKNOWN, str(self._vocabulary.tokenizer.unk_token))
 
     @functools.cached_property
     def _spaced_choices(self) -> set[bytes]:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-_MARK = "\ufffd".encode()
+UNKNOWN = "\uffff"
+"""Stands for the unknown token while stop strings are looked for. No text has this character."""
 
 
 class Vocabulary:
@@ -113,7 +114,7 @@ class Vocabulary:
     def read(self, tokens: Iterable[int]) -> bytes:
         """Returns the bytes of `tokens`. The unknown token leaves a mark."""
         pieces, unknown = self.pieces, self._unknown
-        return b"".join(pieces[x] or (_MARK if x == unknown else b"") for x in tokens)
+        return b"".join(pieces[x] or (UNKNOWN.encode() if x == unknown else b"") for x in tokens)
 
     def spell(self, name: str, texts: Sequence[bytes]) -> list[list[int]]:
         """Returns tokens for each text: the tokenizer's own if they give just those bytes.
