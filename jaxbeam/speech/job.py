@@ -1,59 +1,51 @@
 """The command's work on speech: each recording is written while it is decoded."""
 
-import contextlib
-import itertools
 import os
 import pathlib
 import sys
 from collections.abc import Iterator
-from typing import Any, TextIO
+from contextlib import nullcontext
+from typing import Any
 
 import tqdm
 
 from jaxbeam.core import display
-from jaxbeam.speech import subtitles, transcripts
+from jaxbeam.speech import formats, transcripts
 from jaxbeam.speech.audio import Recording
 from jaxbeam.speech.pipeline import SpeechPipeline
 from jaxbeam.speech.transcription import Ending, Passage, Transcription
 from jaxbeam.text import job, lines
 from jaxbeam.text.invocation import Invocation
 
-_SUFFIXES = {"text": ".txt", "jsonl": ".jsonl", "srt": ".srt", "vtt": ".vtt"}
-
 
 class Job:
     """Transcribes audio files to standard output, or each to a file of its own."""
 
     def __init__(self, pipeline: SpeechPipeline, invocation: Invocation) -> None:
-        self._whisper, self._invocation, self._form = (
-            pipeline.whisper,
-            invocation,
-            invocation.format,
-        )
-        is_subtitles = self._form in subtitles.HEADERS
-        self._values = pipeline.settings(timestamps=True) if is_subtitles else pipeline.settings()
-        self._has_failed = False
-        self._error: Exception | None = None  # of the latest recording
+        self._whisper, self._invocation = pipeline.whisper, invocation
+        self._form = invocation.format
+        needed = {"timestamps": True} if self._form in formats.SUBTITLES else {}
+        self._values = pipeline.layered(needed)
+        self._error: str | None = None  # of the latest recording
         self._has_heard = False  # any text in it
 
     def run(self) -> int:
         """Returns the exit status: 1 if a file could not be read whole, and otherwise 0."""
-        names = self._names()
+        names, has_failed = self._names(), False
         targets = self._targets(names)
-        recordings = [
-            Recording(
-                sys.stdin.buffer if name == "-" else name, "Standard input", self._whisper.rate
-            )
-            for name in names
-        ]
+        files = (sys.stdin.buffer if name == "-" else name for name in names)
+        recordings = [Recording(file, "Standard input", self._whisper.rate) for file in files]
         events = iter(Transcription(self._whisper, ((x, self._values) for x in recordings)))
         for recording, target in zip(recordings, targets, strict=True):
-            with target.open("x", encoding="utf-8") if target else _standard_output() as output:
-                for text in self._texts(recording, self._passages(recording, events, target)):
-                    print(text, end="", file=output, flush=True)
-            if target and self._error and not self._has_heard:
-                target.unlink()
-        return int(self._has_failed)
+            with target.open("x", encoding="utf-8") if target else nullcontext(sys.stdout) as file:
+                for piece in self._pieces(recording, self._passages(recording, events, target)):
+                    print(piece, end="", file=file, flush=True)
+            if self._error:
+                print(f"jaxbeam: {display.visible(self._error)}", file=sys.stderr)
+                has_failed = True
+                if target and not self._has_heard:
+                    target.unlink()
+        return int(has_failed)
 
     def _names(self) -> list[str]:
         """Returns the arguments, or the lines of --input. Without either, audio is piped in."""
@@ -71,11 +63,11 @@ class Job:
     def _targets(self, names: list[str]) -> list[Any]:
         """Returns the file to write for each recording, or None for standard output."""
         if (folder := self._invocation.output_dir) is None:
-            if len(names) > 1 and self._form in subtitles.HEADERS:
+            if len(names) > 1 and self._form in formats.SUBTITLES:
                 raise ValueError("Each recording needs its own subtitle file: give --output-dir.")
             return [None] * len(names)
         stems = ("stdin" if name == "-" else pathlib.Path(name).stem for name in names)
-        targets = [pathlib.Path(folder, stem + _SUFFIXES[self._form]) for stem in stems]
+        targets = [pathlib.Path(folder, stem + formats.SUFFIXES[self._form]) for stem in stems]
         for index, target in enumerate(targets):
             if target.exists():
                 raise ValueError(
@@ -105,44 +97,14 @@ class Job:
                 progress.total = recording.seconds and round(max(recording.seconds, event.end))
                 progress.update(round(event.end) - progress.n)
                 yield event
-        self._error = event.error
-        self._has_failed |= event.error is not None
+        self._error = None if event.error is None else str(event.error)
 
-    def _texts(self, recording: Recording, passages: Iterator[Passage]) -> Iterator[str]:
-        if self._form == "jsonl":
-            timestamps = bool(self._values["timestamps"])
-            hypotheses = transcripts.join([x.hypotheses for x in passages], timestamps)
-            record = {"file": recording.name, "hypotheses": list(map(_as_json, hypotheses))}
-            yield (
-                display.json_line(record | ({"error": str(self._error)} if self._error else {}))
-                + "\n"
-            )
-        else:
+    def _pieces(self, recording: Recording, passages: Iterator[Passage]) -> Iterator[str]:
+        timestamps = bool(self._values["timestamps"])
+        if self._form != "jsonl":
             best = (passage.hypotheses[0] for passage in passages if passage.hypotheses)
-            segments = (segment for x in best for segment in x.segments or ())
-            if self._form in subtitles.HEADERS:
-                yield subtitles.HEADERS[self._form]
-                yield from map(
-                    subtitles.cue, segments, itertools.count(1), itertools.repeat(self._form)
-                )
-            elif self._values["timestamps"]:
-                yield from (
-                    f"{x.start:.2f}\t{x.end:.2f}\t{display.visible(x.text)}\n" for x in segments
-                )
-                yield "\n"
-            else:
-                yield from map(display.visible, transcripts.flowing(x.text for x in best))
-                yield "\n"
-        if self._error:
-            print(f"jaxbeam: {display.visible(str(self._error))}", file=sys.stderr)
-
-
-def _standard_output() -> contextlib.AbstractContextManager[TextIO]:
-    return contextlib.nullcontext(sys.stdout)
-
-
-def _as_json(transcript: Any) -> dict[str, Any]:
-    fields = job.as_json(transcript) | {"language": transcript.language}
-    if transcript.segments is not None:
-        fields["segments"] = [segment._asdict() for segment in transcript.segments]
-    return fields
+            yield from formats.pieces(best, self._form, timestamps)
+            return
+        hypotheses = transcripts.join([x.hypotheses for x in passages], timestamps)
+        record = {"file": recording.name, "hypotheses": list(map(formats.as_json, hypotheses))}
+        yield display.json_line(record | ({"error": self._error} if self._error else {})) + "\n"

@@ -56,7 +56,7 @@ def request(parts: Parts, given: Input, values: Values, number: int, name: str) 
         check_unicode(given, name)
         pieces, gaps = sentences.split(given, values["source_language"])
         if values["forced_prefix"]:  # Nothing may come before it.
-            pieces, gaps = [gaps[0] + pieces[0], *pieces[1:]], ["", *gaps[1:]]  # type: ignore[operator]
+            pieces, gaps = [gaps[0] + pieces[0], *pieces[1:]], ["", *gaps[1:]]
     if len(pieces) > 1 and values["forced_prefix"]:
         if len(sentences.split(values["forced_prefix"], values["language"])[0]) > 1:
             raise ValueError(

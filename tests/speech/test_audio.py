@@ -1,3 +1,4 @@
+import dataclasses
 import fractions
 import io
 import os
@@ -7,9 +8,9 @@ import av
 import numpy as np
 import pytest
 
-from jaxbeam.speech import pauses, subtitles
+from jaxbeam.speech import formats, pauses
 from jaxbeam.speech.audio import AudioError, Recording
-from jaxbeam.speech.transcripts import Segment, flowing
+from jaxbeam.speech.transcripts import SILENCE, Segment, flowing
 from tests.speech import story
 from tests.speech.story import RATE, read
 
@@ -169,10 +170,10 @@ def test_silence_is_skipped_and_never_held():
 
 def test_subtitles_keep_text_as_text():
     segment = Segment(59.9996, 3725.5, "a <b>\n\nc --> d & \x1b")
-    assert subtitles.cue(segment, 7, "vtt") == (
+    assert formats.cue(segment, 7, "vtt") == (
         "00:01:00.000 --> 01:02:05.500\na &lt;b&gt; c --&gt; d &amp; \\x1b\n\n"
     )
-    number, times, text = subtitles.cue(segment, 7, "srt").removesuffix("\n\n").split("\n")
+    number, times, text = formats.cue(segment, 7, "srt").removesuffix("\n\n").split("\n")
     assert (number, times) == ("7", "00:01:00,000 --> 01:02:05,500")
     assert "<b>" not in text
     assert text.replace("\u200b", "") == "a <b> c --> d & \\x1b"
@@ -180,3 +181,18 @@ def test_subtitles_keep_text_as_text():
 
 def test_windows_texts_join_as_they_were_spaced():
     assert list(flowing(["", " a ", " ", "b", "東京", " c "])) == ["a", "  b", "東京", " c"]
+
+
+def test_each_format_of_two_windows():
+    windows = [
+        dataclasses.replace(SILENCE, text=f" {text}", segments=[Segment(start, start + 1, text)])
+        for start, text in [(0, "Hi."), (30.5, "Bye.")]
+    ]
+
+    def written(form, timestamps=True):
+        return "".join(formats.pieces(iter([SILENCE, *windows]), form, timestamps))
+
+    assert written("text", timestamps=False) == "Hi. Bye.\n"
+    assert written("text") == "0.00\t1.00\tHi.\n30.50\t31.50\tBye.\n\n"
+    assert written("srt").endswith("Hi.\n\n2\n00:00:30,500 --> 00:00:31,500\nBye.\n\n")
+    assert written("vtt").startswith("WEBVTT\n\n00:00:00.000 --> 00:00:01.000\nHi.\n\n")

@@ -1,15 +1,19 @@
+import dataclasses
 import json
 import re
 import subprocess
 import sys
 
 import jax.numpy as jnp
+import msgspec
 import numpy as np
 import pytest
 
 import jaxbeam as jb
-from jaxbeam.speech import AudioError
+from jaxbeam.speech import AudioError, attempts
+from jaxbeam.speech.audio import Recording
 from jaxbeam.speech.listener import log_mel
+from jaxbeam.speech.transcription import Transcription
 from jaxbeam.text import library
 from tests.speech import record, story
 from tests.speech.story import RATE
@@ -72,6 +76,25 @@ def test_a_long_recording_keeps_every_sentence_once_at_its_time(pipe):
     after_gap = next(x for x in best.segments if x.end > 60)
     assert after_gap.start == pytest.approx(112.7, abs=0.5)
     assert times[-1] == pytest.approx(len(audio) / RATE, abs=1)
+
+
+def test_a_window_with_more_words_than_tokens_is_split(pipe, monkeypatch):
+    parts = pipe.whisper.parts
+    narrow = msgspec.structs.replace(parts.generation, max_length=64)
+    monkeypatch.setattr(pipe.whisper, "parts", dataclasses.replace(parts, generation=narrow))
+    best = pipe(story.samples(0, 5), output_length=444)[0][0]
+    assert (best.status, len(best.tokens) > 64) == (jb.Status.EOS, True)
+    assert_says(best.text, story.SENTENCES[:6])
+
+
+@pytest.mark.parametrize(("needed", "languages"), [(0.5, 2), (1.1, 1)])
+def test_only_a_clear_language_replaces_the_one_before(pipe, monkeypatch, needed, languages):
+    tokens = iter(["cy", "en"])  # one for each window
+    monkeypatch.setattr(pipe.whisper, "language_of", lambda token: next(tokens))
+    monkeypatch.setattr(attempts, "CLEAR_LANGUAGE", needed)
+    recording = Recording(story.PATH, "story", RATE)
+    *passages, _ = Transcription(pipe.whisper, [(recording, pipe.settings())])
+    assert len({x.hypotheses[0].language for x in passages}) == languages
 
 
 def test_a_quiet_voice_after_a_loud_one_is_kept(pipe):
