@@ -1,5 +1,6 @@
 """Scores given continuations instead of searching for them."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -74,7 +75,9 @@ def force(model: Model, prompt: Tokens, source: Any, given: Continuations, sizes
         by_example = x.reshape(groups, size, count, *x.shape[2:]).swapaxes(0, 1)
         return by_example.reshape(size * groups * count, *x.shape[2:])[: batch * count]
 
-    scored = lax.map(_forgetful(lambda group: read(*group)), jax.tree.map(split, examples))
+    # A loop's slices forget their mesh, and then ranking would gather all devices' rows.
+    with jax.sharding.use_abstract_mesh(mesh) if devices > 1 else contextlib.nullcontext():
+        scored = lax.map(_forgetful(lambda group: read(*group)), jax.tree.map(split, examples))
     return jax.tree.map(join, scored)
 
 

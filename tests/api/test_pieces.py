@@ -8,7 +8,7 @@ import re
 import jax
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxbeam as jb
 from jaxbeam.search import loop, teacher_forcing
@@ -73,11 +73,12 @@ def test_so_is_their_gradient(tiny_model, monkeypatch):
 
 
 @slow
-def test_a_sharded_batch_is_scored_where_it_is(tiny_model, monkeypatch):
+@pytest.mark.parametrize("axes", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_a_sharded_batch_is_scored_where_it_is(tiny_model, monkeypatch, axes):
     model, ids = tiny_model("gpt2"), np.random.default_rng(0).integers(2, 9, (16, 6), np.int32)
     expected, mesh = (
         jb.score(model, ids, ids),
-        jax.make_mesh((4,), ("data",), devices=jax.devices("cpu")),
+        jax.make_mesh((4,), ("data",), (axes,), devices=jax.devices("cpu")),
     )
     in_pieces(monkeypatch, kept=24, per_call=4)
     rows, whole = PartitionSpec("data"), PartitionSpec()
