@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jaxbeam.core.result import Status
-from jaxbeam.text.hypotheses import Hypotheses, Hypothesis
+from jaxbeam.text.hypotheses import Hypotheses, Hypothesis, distinct
 
 
 class Segment(NamedTuple):
@@ -36,10 +36,7 @@ def join(windows: Sequence[Sequence[Transcript]], timestamps: bool) -> Hypothese
     """Returns a recording's hypotheses. The n-th is made of each window's n-th, or its last."""
     ranks = range(max(map(len, windows), default=0) if all(windows) else 0)
     joined = [_joined([own[min(n, len(own) - 1)] for own in windows], timestamps) for n in ranks]
-    distinct: dict[str, Transcript] = {}
-    for transcript in joined:  # Many differ only in a time, or in how a word is split into tokens.
-        distinct.setdefault(transcript.text, transcript)
-    return Hypotheses(distinct.values())
+    return distinct(joined)
 
 
 def flowing(texts: Iterable[str]) -> Iterable[str]:

@@ -1,6 +1,7 @@
 """What a pipeline returns."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 from jaxbeam.core import display
@@ -25,6 +26,14 @@ class Hypotheses(display.Printable, list[Hypothesis]):
             {"score": f"{x.score:.4f}", "status": x.status.name.lower(), "text": x.text}
             for x in self
         ]
+
+
+def distinct(hypotheses: Iterable[Hypothesis]) -> Hypotheses:
+    """Keeps the first hypothesis of each text, however the others spell or time it."""
+    firsts: dict[str, Hypothesis] = {}
+    for hypothesis in hypotheses:
+        firsts.setdefault(hypothesis.text, hypothesis)
+    return Hypotheses(firsts.values())
 
 
 class Outputs(display.Printable, list[Hypotheses]):

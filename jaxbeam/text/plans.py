@@ -15,7 +15,7 @@ from jaxbeam.core.result import Result, Status
 from jaxbeam.engine.call import Call
 from jaxbeam.engine.scheduler import Scheduler
 from jaxbeam.text import keywords, steering
-from jaxbeam.text.hypotheses import Hypotheses, Hypothesis
+from jaxbeam.text.hypotheses import Hypotheses, Hypothesis, distinct
 from jaxbeam.text.layers import Values
 from jaxbeam.text.parts import Parts
 from jaxbeam.text.settings import DEFAULT_LIMIT, RANKING
@@ -63,7 +63,7 @@ class Plan:
             )
         ]
         draws_apart = self.search is keywords.SEARCHES["sample"] and "replace" not in self.keywords
-        return list(map(_distinct, each)) if self.steered.merges_texts and not draws_apart else each
+        return list(map(distinct, each)) if self.steered.merges_texts and not draws_apart else each
 
     def stream(self) -> Iterator[tuple[str, Hypotheses | None]]:
         """Yields a lone prompt's best text piece by piece and, with the last, its hypotheses."""
@@ -201,12 +201,6 @@ def run_together(calls: Sequence[Call]) -> list[Result]:
     while len(scheduler):
         results |= {news.name: news.result for news in scheduler.step()}
     return [results[name] for name in names]
-
-
-def _distinct(hypotheses: Hypotheses) -> Hypotheses:
-    """Keeps the best spelling of each text."""
-    best = {x.text: x for x in reversed(hypotheses)}
-    return Hypotheses(x for x in hypotheses if best[x.text] is x)
 
 
 def _shared_or_each(numbers: list[int]) -> int | list[int]:
